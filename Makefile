@@ -1,0 +1,61 @@
+# Every target sets up what it needs inside this folder; only `python3` (any version) must be there already.
+
+UV := $(CURDIR)/.tools/bin/uv
+BIN := .venv/bin
+PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4
+
+# PyMC 6 needs Python 3.12 or newer. uv looks on PATH and downloads one if there is none,
+# but pyenv keeps the versions that are not selected off PATH.
+EMPTY :=
+PYENV_BINS := $(subst $(EMPTY) ,,$(addprefix :,$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/*/bin)))
+NEW_ENV := PATH="$$PATH$(PYENV_BINS)" "$(UV)" venv --quiet --clear --python ">=3.12,<3.15"
+INSTALL := "$(UV)" pip install --quiet
+
+# Test workers and sampler processes already fill the cores.
+TEST_ENV := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MPLBACKEND=Agg
+
+QUICK_TESTS := tests/test_fit.py tests/test_compare.py
+
+.PHONY: demo test lint bench test-oldest test-install clean
+
+demo: .venv/.runtime  ## Run the coin example, print the comparison and save its figures
+	$(BIN)/python examples/coin.py
+
+test: .venv/.dev  ## Run the tests
+	$(TEST_ENV) $(BIN)/pytest $(PYTEST_ARGS)
+
+lint: .venv/.dev  ## Check style and types
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: .venv/.dev  ## Time the public calls beside PyMC's samplers
+	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)
+
+test-oldest: .venv-oldest/.dev  ## Run the quick tests on the oldest supported PyMC, beside pymc-extras
+	$(TEST_ENV) .venv-oldest/bin/pytest $(PYTEST_ARGS) $(QUICK_TESTS)
+
+test-install: .venv/.runtime  ## Install the wheel and the git URL elsewhere, with pip and with uv, and run them
+	bash .ci/check-install "$(UV)" "$(CURDIR)/$(BIN)/python"
+
+clean:  ## Remove the environments and the figures
+	rm -rf .tools .venv .venv-oldest figures
+
+.tools/bin/uv:
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet --disable-pip-version-check uv
+
+.venv/pyvenv.cfg .venv-oldest/pyvenv.cfg: | .tools/bin/uv
+	$(NEW_ENV) $(@D)
+
+.venv/.runtime: pyproject.toml .venv/pyvenv.cfg | .tools/bin/uv
+	$(INSTALL) --python .venv --editable .
+	@touch $@
+
+.venv/.dev: .venv/.runtime | .tools/bin/uv
+	$(INSTALL) --python .venv --editable . --group dev
+	@touch $@
+
+.venv-oldest/.dev: pyproject.toml .venv-oldest/pyvenv.cfg | .tools/bin/uv
+	$(INSTALL) --python .venv-oldest --editable . --group test "pymc==6.3.*" pymc-extras
+	@touch $@
