@@ -1,0 +1,23 @@
+"""Keeps users' text (names, coordinates) plain wherever it is shown."""
+
+
+def printable(text: object) -> str:
+    r"""Return `text` with control characters spelled out, so that it cannot steer a terminal.
+
+    Examples
+    --------
+    >>> print(printable("rate\x1b[2J"))
+    rate\x1b[2J
+    """
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
+
+
+def plot_label(text: object) -> str:
+    r"""Return `text` so that Matplotlib draws it as it stands, not as mathtext.
+
+    Examples
+    --------
+    >>> print(plot_label("$5 to $10"))
+    \$5 to \$10
+    """
+    return printable(text).replace("$", r"\$")
