@@ -1,0 +1,49 @@
+"""Convergence checks like PyMC's. ArviZ has these statistics too, but takes longer to import than most runs take."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from pymc_conjugate.planning.route import listed
+
+_MOST_COLUMNS = 64
+_ADVICE = "See https://arxiv.org/abs/1903.08008 for details."
+
+
+def ess_and_rhat(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Effective sample size and split R-hat of each column of (chain, draw, column), both on ranks."""
+    half = draws.shape[1] // 2
+    halves = np.concatenate([draws[:, :half], draws[:, -half:]])
+    columns = np.ascontiguousarray(halves.reshape(-1, draws.shape[2]).T)
+    ordered = np.sort(columns, axis=1)
+    ranks = np.array([np.searchsorted(*pair) for pair in zip(ordered, columns, strict=True)], dtype=float)
+    ranks = ranks.reshape(len(columns), -1, half)
+    means = ranks.mean(axis=2, keepdims=True)
+    spectrum = np.fft.rfft(ranks - means, 2 * half)
+    covariances = np.fft.irfft(spectrum.real**2 + spectrum.imag**2)[..., :half].mean(axis=1) / half
+    within, pooled = covariances[:, 0] * half / (half - 1), covariances[:, 0] + means[..., 0].var(axis=1, ddof=1)
+    with np.errstate(all="ignore"):
+        correlations = 1 - (within[:, None] - covariances) / pooled[:, None]
+        # Geyer's initial monotone sequence.
+        pairs = np.minimum.accumulate(correlations[:, : half // 2 * 2].reshape(len(columns), -1, 2).sum(axis=2), axis=1)
+        times = np.maximum(2 * np.maximum(pairs, 0).sum(axis=1) - 1, 1 / np.log10(columns.shape[1]))
+        return columns.shape[1] / times, np.sqrt(pooled / within)
+
+
+def convergence_warnings(state: Mapping[str, np.ndarray], chains: int) -> list[str]:
+    """PyMC's warnings about R-hat and effective sample size, from a spread of each variable's elements."""
+    disagreeing, sparse = [], []
+    for name, values in state.items():
+        draws = values.reshape(chains, len(values) // chains, -1)
+        if draws.shape[1] < 100:
+            return ["The number of samples is too small to check convergence reliably."]
+        if draws.size:
+            ess, rhat = ess_and_rhat(draws[..., :: -(-draws.shape[2] // _MOST_COLUMNS)])
+            disagreeing += [name] * bool(np.any(rhat > 1.01))
+            sparse += [name] * bool(np.any(ess < 100 * chains))
+    found = []
+    if disagreeing:
+        found.append(f"The rhat statistic is larger than 1.01 for {listed(disagreeing)}. {_ADVICE}")
+    if sparse:
+        found.append(f"The effective sample size per chain is smaller than 100 for {listed(sparse)}. {_ADVICE}")
+    return found

@@ -1,0 +1,39 @@
+"""Independent draws from a closed form."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pymc_conjugate.engines.batches import in_batches
+from pymc_conjugate.engines.options import Draws, Options
+from pymc_conjugate.numerics import State
+from pymc_conjugate.planning.blocks import Conditional
+from pymc_conjugate.planning.closed_form import ClosedForm
+
+
+def draw_wanted(conditionals: Sequence[Conditional], options: Options, rng: np.random.Generator, size: int) -> State:
+    """Draws of the wanted latents in these blocks."""
+    draws = (item for conditional in conditionals for item in conditional.draw(rng, size).items())
+    return {name: values for name, values in draws if name in options.wanted}
+
+
+def sample(route: ClosedForm, options: Options) -> Draws:
+    """Draw every block that holds a wanted latent."""
+    marginal, wanted = route.marginal, set(options.wanted)
+    needed = [
+        part for block, part in zip(marginal.blocks, route.conditionals, strict=True) if wanted & set(block.names)
+    ]
+    state = in_batches(
+        lambda part, rng: draw_wanted(needed, options, rng, part.stop - part.start),
+        options.size,
+        20 * marginal.graph.size(*marginal.graph.latents),
+        options.rng,
+        cores=options.cores,
+        progress="Drawing" if options.progressbar else None,
+    )
+    return Draws(state)
+
+
+def log_evidence(route: ClosedForm, rng: np.random.Generator) -> tuple[float, float]:
+    """The log evidence, which has no Monte Carlo error."""
+    return route.log_evidence, 0.0

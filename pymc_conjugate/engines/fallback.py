@@ -1,0 +1,53 @@
+"""Hands the model to PyMC's own samplers."""
+
+from typing import Any
+
+import pymc as pm
+from pymc.model.core import BaseModel
+from pymc.step_methods import STEP_METHODS
+from pymc.step_methods.compound import Competence
+from xarray import DataTree
+
+from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.planning.route import listed
+
+NUTS_KEYWORDS = frozenset(
+    {"nuts", "target_accept", "max_treedepth", "early_max_treedepth", "step_scale", "Emax", "nuts_sampler"}
+    | {"nuts_sampler_kwargs", "init", "jitter_max_retries", "n_init", "gamma", "k", "t0", "adapt_step_size"}
+)
+
+
+def _metropolis_steps(model: BaseModel, keywords: dict[str, Any]) -> list[Any]:
+    """Gibbs-Metropolis for binary and categorical variables, and Metropolis-Hastings for the others."""
+    groups: dict[Any, list[Any]] = {}
+    for rv in model.free_RVs:
+        gibbs = (pm.BinaryGibbsMetropolis, pm.CategoricalGibbsMetropolis)
+        kind = next((step for step in gibbs if step._competence([rv], [False]) == [Competence.IDEAL]), pm.Metropolis)
+        groups.setdefault(kind, []).append(rv)
+    shared = {"model": model, "compile_kwargs": keywords.get("compile_kwargs")}
+    return [kind(rvs, **shared, **keywords.pop(kind.name, {})) for kind, rvs in groups.items()]
+
+
+def step_keywords() -> set[str]:
+    """The keywords that `pm.sample` passes on to step methods."""
+    return {step.name for step in STEP_METHODS} | NUTS_KEYWORDS
+
+
+def sample(model: BaseModel, method: str, keywords: dict[str, Any]) -> DataTree:
+    """Run `pm.sample` with the steps that it would choose ("pymc"), with "nuts" alone or with "metropolis"."""
+    keywords = dict(keywords)
+    discrete = [rv.name for rv in model.free_RVs if model.rvs_to_values[rv] in model.discrete_value_vars]
+    if method == "nuts" and discrete:
+        raise NotConjugateError(f"NUTS cannot sample discrete variables: {listed(discrete)}")
+    if method == "metropolis" or len(discrete) == len(model.free_RVs):
+        keywords = {key: value for key, value in keywords.items() if key not in NUTS_KEYWORDS}
+    if method == "metropolis":
+        keywords["step"] = _metropolis_steps(model, keywords)
+    result = pm.sample(model=model, **keywords)
+    if isinstance(result, DataTree) and "posterior" in result.children:
+        result["posterior"].attrs["conjugate_method"] = method
+        stats = result["sample_stats"]
+        if "diverging" not in stats:
+            sizes = result["posterior"].sizes
+            stats["diverging"] = (("chain", "draw"), [[False] * sizes["draw"]] * sizes["chain"])
+    return result

@@ -1,0 +1,91 @@
+"""Finds the posterior of the few latents that a collapsed model leaves: its modes, then a proposal that covers them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_conjugate.engines.batches import in_batches
+from pymc_conjugate.engines.modes import Mode, find_modes, prior_box
+from pymc_conjugate.engines.proposal import Proposal, fit_proposal
+from pymc_conjugate.errors import BadInputError, NotConjugateError
+from pymc_conjugate.graph.density import Unconstrained, joint_density
+from pymc_conjugate.graph.model import ModelGraph
+from pymc_conjugate.numerics import State
+
+# In array elements: what the search and each round of adaptation may spend, within bounds on their number of points.
+_SEARCH_WORK = 10_000_000
+
+
+@dataclass(frozen=True)
+class Target:
+    """A log density over unconstrained values of some latents of a graph.
+
+    Attributes
+    ----------
+    of_state
+        The log density of a state, without the Jacobian; NaN where it cannot be computed accurately.
+    work
+        Roughly how many array elements that costs for each value.
+    recentre
+        Makes the density accurate near a state, and says whether that changed it.
+    """
+
+    graph: ModelGraph
+    space: Unconstrained
+    of_state: Callable[[State], np.ndarray]
+    work: int
+    cores: int = 1
+    recentre: Callable[[State], bool] = lambda _: False
+
+    def log_density(self, points: np.ndarray, progress: str | None = None) -> np.ndarray:
+        """The log density at points given as (batch, dimension)."""
+
+        def compute(part: slice, _: object) -> State:
+            state, log_jacobian = self.space.constrain(points[part])
+            with np.errstate(invalid="ignore"):
+                return {"": np.where(np.isfinite(log_jacobian), self.of_state(state) + log_jacobian, -np.inf)}
+
+        return in_batches(compute, len(points), self.work, cores=self.cores, progress=progress)[""]
+
+    def _log_prior(self) -> Callable[[np.ndarray], np.ndarray]:
+        graph, own = self.graph, self.graph.expressions.bits(self.space.parts)
+        priors = [graph.factors[name] for name in self.space.parts]
+        density = joint_density(graph, [prior for prior in priors if not graph.mask(prior) & ~(own | 1)])
+
+        def log_prior(points: np.ndarray) -> np.ndarray:
+            state, log_jacobian = self.space.constrain(points)
+            with np.errstate(invalid="ignore"):
+                found = density(state) + log_jacobian
+            return np.where(np.isfinite(found), found, -np.inf)
+
+        return log_prior
+
+    def modes(self, rng: np.random.Generator) -> list[Mode]:
+        """The modes that hold any mass, heaviest first."""
+        box, budget = prior_box(self._log_prior(), self.space.size), int(np.clip(_SEARCH_WORK / self.work, 100, 2000))
+        for _ in range(4):
+            modes = find_modes(self.log_density, box, budget, rng)
+            if not modes:
+                raise NotConjugateError("no mode was found at which the density is finite")
+            if not self.recentre(self.space.constrain(modes[0].point[None])[0]):
+                break
+        self._require_proper(modes[0])
+        return modes
+
+    def _require_proper(self, mode: Mode) -> None:
+        """Under an improper prior, the density must fall on both sides of its mode."""
+        for name, part in self.space.parts.items():
+            if (kind := self.graph.factors[name].kind) in {"Flat", "HalfFlat"}:
+                axes = np.eye(self.space.size)[part]
+                reach = 25 if kind == "HalfFlat" else 1e6 * (1 + np.abs(mode.point).max() + np.abs(mode.root).max())
+                far = self.log_density(mode.point + reach * np.concatenate([axes, -axes]))
+                has_run_off = kind == "HalfFlat" and np.abs(mode.point[part]).max() > 150
+                if has_run_off or np.any(far > mode.log_density - 1):
+                    raise BadInputError(f"The posterior of {name} is improper: the data do not bound its {kind} prior.")
+
+    def proposal(self, modes: list[Mode], rng: np.random.Generator) -> Proposal:
+        """A mixture fitted to the density around its modes."""
+        size = self.space.size
+        per_round = int(np.clip(_SEARCH_WORK / self.work, 100 * size + 100, 300 * size + 1000))
+        return fit_proposal(self.log_density, modes, max(per_round, 100 * len(modes)), rng)

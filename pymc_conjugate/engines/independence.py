@@ -1,0 +1,99 @@
+"""Independence Metropolis-Hastings. The proposals do not depend on the chain, so all are evaluated in batches."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_conjugate.engines.modes import LogDensity
+from pymc_conjugate.engines.proposal import Proposal, efficiency
+from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.numerics import logsumexp, pareto_k
+
+_MOST_THINNING = 16
+_EVIDENCE_POINTS = 8000
+
+
+@dataclass(frozen=True)
+class Chains:
+    """The kept states, chain after chain, and the importance weights of all proposals."""
+
+    points: np.ndarray
+    log_density: np.ndarray
+    accepted: np.ndarray
+    acceptance_rate: np.ndarray
+    log_weights: np.ndarray
+    thinning: int
+
+    def flaw(self) -> str | None:
+        """Why the chains cannot be trusted, or None."""
+        return weights_flaw(self.log_weights, self.thinning)
+
+
+def weights_flaw(log_weights: np.ndarray, thinning: int = 1) -> str | None:
+    """Why importance weights show a proposal that cannot be trusted, or None."""
+    is_spoilt = np.isnan(log_weights)
+    if is_spoilt.mean() > 0.01:
+        return "rounding spoils the density over part of the posterior"
+    weights = np.where(is_spoilt, -np.inf, log_weights)
+    if not np.isfinite(weights).any():
+        return "no proposal had a finite density"
+    # A chain stays at a point for about as many steps as its weight is times the mean.
+    longest_stay = math.exp(weights.max() - logsumexp(weights)) * len(weights) / thinning
+    if longest_stay > 15 and (shape := pareto_k(weights)) > 0.7:
+        return f"the proposal's tails are too light (Pareto k {shape:.2f})"
+    if longest_stay > 60 or efficiency(weights) * thinning < 0.2:
+        return "the proposal fits poorly"
+    return None
+
+
+def thinning_for(proposal: Proposal) -> int:
+    """How many steps to take for each draw, so that the draws are worth about half as many independent ones."""
+    return min(max(round(0.9 / max(proposal.efficiency, 1e-3)), 1), _MOST_THINNING)
+
+
+def accept(log_weights: np.ndarray, log_uniforms: np.ndarray) -> np.ndarray:
+    """Which proposal a chain holds after each step, starting from the first. A NaN weight is always rejected."""
+    held, weights, current = [], log_weights.tolist(), 0
+    for step, threshold in enumerate((log_weights - log_uniforms).tolist()):
+        if threshold > weights[current]:
+            current = step
+        held.append(current)
+    return np.array(held)
+
+
+def run_chains(
+    log_density: LogDensity, proposal: Proposal, chains: int, draws: int, rng: np.random.Generator
+) -> Chains:
+    """Run chains that start from the proposal's resampled points, and so need no warm-up."""
+    thinning, mixture = thinning_for(proposal), proposal.mixture
+    steps = draws * thinning + 1
+    points = mixture.draw(rng, chains * steps)
+    points[::steps] = proposal.starts(rng, chains)
+    targets = log_density(points)
+    log_weights = (targets - mixture.log_density(points)).reshape(chains, steps)
+    held = np.array([accept(weights, -rng.standard_exponential(steps)) for weights in log_weights])
+    before = np.take_along_axis(log_weights, held[:, :-1], axis=1)
+    rates = np.nan_to_num(np.exp(np.minimum(log_weights[:, 1:] - before, 0)))
+    kept = held[:, ::thinning]
+    rows = (kept[:, 1:] + steps * np.arange(chains)[:, None]).ravel()
+    return Chains(
+        points[rows],
+        targets[rows],
+        (np.diff(kept, axis=1) > 0).ravel(),
+        rates.reshape(-1, thinning).mean(axis=1),
+        log_weights[:, 1:].ravel(),
+        thinning,
+    )
+
+
+def importance_estimate(log_density: LogDensity, proposal: Proposal, rng: np.random.Generator) -> tuple[float, float]:
+    """The log of the density's integral and its standard error, from points that the proposal was not fitted to."""
+    thinning = thinning_for(proposal)
+    points = proposal.mixture.draw(rng, _EVIDENCE_POINTS * thinning)
+    log_weights = log_density(points) - proposal.mixture.log_density(points)
+    if flaw := weights_flaw(log_weights, thinning):
+        raise NotConjugateError(f"the evidence cannot be estimated reliably, because {flaw}")
+    log_weights[np.isnan(log_weights)] = -np.inf
+    error = math.sqrt(max(1 / efficiency(log_weights) - 1, 0) / len(points))
+    return float(logsumexp(log_weights)) - math.log(len(points)), error

@@ -1,0 +1,178 @@
+"""Searches for every mode of a cheap, batched log density in a few dimensions."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+type LogDensity = Callable[[np.ndarray], np.ndarray]
+"""From points as (batch, dimension) to their log density."""
+
+# Modes this far below the best, in log mass, hold too little to matter.
+_NEGLIGIBLE = 25.0
+_STEP_MULTIPLES = np.array([16.0, 3.0, 1.0, 0.3, 0.03])
+_MOST_ITERATIONS = 60
+
+
+class Mode(NamedTuple):
+    """A local maximum, with a root of the inverse curvature there."""
+
+    point: np.ndarray
+    log_density: float
+    root: np.ndarray
+
+    @property
+    def log_mass(self) -> float:
+        """The log of its mass under a Gaussian approximation, up to a constant."""
+        return self.log_density + float(np.linalg.slogdet(self.root)[1])
+
+    def distance(self, points: np.ndarray) -> np.ndarray:
+        """How many of its standard deviations away the points are."""
+        return np.linalg.norm(np.linalg.solve(self.root, (points - self.point).T), axis=0)
+
+
+def _finite(log_density: LogDensity, points: np.ndarray) -> np.ndarray:
+    values = log_density(points.reshape(-1, points.shape[-1])).reshape(points.shape[:-1])
+    return np.where(np.isnan(values), -np.inf, values)
+
+
+def _along_axes(centre: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Points as (axis, offset, dimension) that differ from the centre along one axis. Offsets may differ by axis."""
+    return centre + np.eye(len(centre))[:, None, :] * np.atleast_2d(offsets)[:, :, None]
+
+
+def prior_box(log_prior: LogDensity, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A point where the prior is high, and for each coordinate the range that holds nearly all of its mass."""
+    powers = 2.0 ** np.arange(-20, 42)
+    offsets = np.concatenate([[0], powers, -powers])
+    centre = np.zeros(size)
+    for _ in range(_MOST_ITERATIONS):
+        values = _finite(log_prior, _along_axes(centre, offsets))
+        # A prior that rises for ever, or not at all, says nothing about where to look.
+        with np.errstate(invalid="ignore"):
+            likely = values > values.max(axis=1, keepdims=True) - 12
+            is_proper = ~likely[:, [len(powers), -1]].any(axis=1) & ~likely[:, np.abs(offsets) == 512].any(axis=1)
+            is_proper |= ~likely[:, [len(powers), -1]].any(axis=1) & np.isfinite(
+                values[:, np.abs(offsets) == 1024]
+            ).all(axis=1)
+            moves = is_proper & (values.max(axis=1) > values[:, 0] + 0.5)
+        if not moves.any():
+            break
+        centre = centre + np.where(moves, offsets[values.argmax(axis=1)], 0)
+    low, high = (
+        np.where(is_proper, 2 * reduce(np.where(likely, offsets, 0), axis=1), 15 * sign)
+        for reduce, sign in ((np.min, -1), (np.max, 1))
+    )
+    return centre, centre + np.minimum(low, -powers[0]), centre + np.maximum(high, powers[0])
+
+
+def _stencil(size: int) -> np.ndarray:
+    axes, (i, j) = np.eye(size), np.tril_indices(size, -1)
+    return np.concatenate([axes, -axes, axes[i] + axes[j]])
+
+
+def _derivatives(centre: np.ndarray, around: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Gradient and negative Hessian from the values on the stencil, with its arms as units."""
+    up, down, across = np.split(around - centre[:, None], [size, 2 * size], axis=1)
+    curvature, (i, j) = np.zeros((len(centre), size, size)), np.tril_indices(size, -1)
+    curvature[:, range(size), range(size)] = -(up + down)
+    curvature[:, i, j] = curvature[:, j, i] = up[:, i] + up[:, j] - across
+    return (up - down) / 2, curvature
+
+
+def _climb(
+    log_density: LogDensity, points: np.ndarray, values: np.ndarray, scale: np.ndarray, known: list[Mode]
+) -> list[Mode]:
+    """Newton's method from all starts at once, each in coordinates scaled by its own curvature."""
+    size, arm, modes = points.shape[1], 0.1, list(known)
+    roots, stencil = np.tile(np.diag(scale), (len(points), 1, 1)), _stencil(size) * arm
+    for iteration in range(_MOST_ITERATIONS):
+        around = _finite(log_density, points[:, None] + stencil @ roots.mT)
+        is_smooth = np.isfinite(around).all(axis=1)
+        gradient, curvature = _derivatives(values, np.where(is_smooth[:, None], around, values[:, None]), size)
+        strengths, axes = np.linalg.eigh(curvature / arm**2)
+        slopes = (gradient[:, None] @ axes)[:, 0] / arm
+        # Where it is nearly flat, a step goes a bounded number of the present units.
+        steps = slopes / np.maximum(np.maximum(np.abs(strengths), np.abs(slopes) / 1e3), 1e-2)
+        directions = roots @ axes
+        trials = points[:, None] + _STEP_MULTIPLES[:, None] * (directions @ steps[..., None]).mT
+        heights = _finite(log_density, trials)
+        rows, best = np.arange(len(points)), heights.argmax(axis=1)
+        gain = heights[rows, best] - values
+        points, values = np.where((gain > 0)[:, None], trials[rows, best], points), np.fmax(values, heights[rows, best])
+        stretch = np.where(is_smooth[:, None], np.clip(np.abs(strengths), 1 / 25, 1e4) ** -0.5, 0.2)
+        roots = directions * stretch[:, None, :]
+        is_done = is_smooth & (gain < 0.02) & (np.abs(np.log(stretch)).max(axis=1) < 0.4)
+        is_done |= (iteration == _MOST_ITERATIONS - 1) | ((gain < 1e-3) & (iteration > 12))
+        going = []
+        for row in np.argsort(-values):
+            if any(mode.distance(points[[row]])[0] < 1.5 and values[row] < mode.log_density + 1 for mode in modes):
+                continue
+            if is_done[row]:
+                modes.append(Mode(points[row], float(values[row]), roots[row]))
+            elif not any(np.linalg.norm(np.linalg.solve(roots[k], points[row] - points[k])) < 1 for k in going[:3]):
+                going.append(row)
+        if not going:
+            break
+        points, values, roots = points[going], values[going], roots[going]
+    return modes
+
+
+def _local_peaks(points: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The scattered points that are higher than their nearest neighbours."""
+    ranks = points.argsort(axis=0).argsort(axis=0).astype(np.float32)
+    squares = np.square(ranks).sum(axis=1)
+    neighbours = min(4 + 3 * points.shape[1], len(points) - 1)
+    nearest = np.argpartition(squares - 2 * ranks @ ranks.T, neighbours, axis=1)[:, : neighbours + 1]
+    return np.flatnonzero(np.isfinite(values) & (values >= values[nearest].max(axis=1)))
+
+
+def _line_peaks(
+    log_density: LogDensity, mode: Mode, low: np.ndarray, high: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The local maxima on the axes through a mode: evenly across the box, and ever more finely near the mode."""
+    near = np.linalg.norm(mode.root, axis=1)[:, None] * np.sinh(np.linspace(-6, 6, count // 2 | 1))
+    offsets = np.sort(np.concatenate([near, np.linspace(low, high, count).T - mode.point[:, None]], axis=1), axis=1)
+    points = _along_axes(mode.point, offsets)
+    values = _finite(log_density, points)
+    is_peak = (
+        (values[:, 1:-1] > values[:, :-2])
+        & (values[:, 1:-1] >= values[:, 2:])
+        & np.isfinite(values[:, :-2] + values[:, 2:])
+    )
+    points, values = points[:, 1:-1][is_peak], values[:, 1:-1][is_peak]
+    is_new = mode.distance(points) > 1.5
+    return points[is_new], values[is_new]
+
+
+def find_modes(
+    log_density: LogDensity, box: tuple[np.ndarray, np.ndarray, np.ndarray], budget: int, rng: np.random.Generator
+) -> list[Mode]:
+    """The modes that hold any mass, heaviest first, from about `budget` scattered points and scans through the best.
+
+    Returns none if the density is nowhere finite.
+    """
+    centre, low, high = box
+    size, starts = len(centre), max(budget // 40, 4)
+    reach = rng.choice([1, 0.4, 0.1], size=(min(budget, 700), 1))
+    points = np.concatenate([[centre], centre + reach * (rng.uniform(low, high, (len(reach), size)) - centre)])
+    values = _finite(log_density, points)
+    peaks = _local_peaks(points, values)
+    points, values = points[peaks], values[peaks]
+    scale, modes, scanned = np.minimum((high - low) / 20, np.maximum(1, np.abs(centre))), [], 0
+    with np.errstate(all="ignore"):
+        for _ in range(4):
+            if not len(points):
+                break
+            best = np.argsort(-values)[:starts]
+            modes = _climb(log_density, points[best], values[best], scale, modes)
+            heaviest = max(mode.log_mass for mode in modes)
+            modes = [mode for mode in modes if mode.log_mass > heaviest - _NEGLIGIBLE]
+            fresh = sorted(modes[scanned:] if scanned else modes, key=lambda mode: -mode.log_mass)[:3]
+            scanned, count = len(modes), max(budget // size, 16)
+            lines = [_line_peaks(log_density, mode, low, high, count) for mode in fresh]
+            if not lines:
+                break
+            points, values = (np.concatenate(parts) for parts in zip(*lines, strict=True))
+            scale = np.linalg.norm(fresh[0].root, axis=1)
+    return sorted(modes, key=lambda mode: -mode.log_mass)

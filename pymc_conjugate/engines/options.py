@@ -1,0 +1,64 @@
+"""What `sample` hands to an engine, and what it gets back."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from pymc_conjugate.numerics import State
+from pymc_conjugate.planning.route import Route
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to sample.
+
+    Attributes
+    ----------
+    tune
+        Warm-up steps for engines that need them; None lets the engine choose.
+    wanted
+        The latents whose draws are needed. An engine may return more.
+    pymc_keywords
+        The caller's other keywords for `pm.sample`, for engines that hand part of the work to PyMC.
+    """
+
+    draws: int
+    chains: int
+    rng: np.random.Generator
+    wanted: Collection[str]
+    tune: int | None = None
+    cores: int = 1
+    progressbar: bool = False
+    pymc_keywords: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        """The number of draws in all chains."""
+        return self.draws * self.chains
+
+
+@dataclass
+class Draws:
+    """An engine's result. Arrays have one leading axis for all draws, chain after chain.
+
+    Attributes
+    ----------
+    stats
+        For `sample_stats`; `diverging` is added as all false if it is absent.
+    warnings
+        Convergence problems, for the log.
+    """
+
+    state: State
+    stats: State = field(default_factory=dict)
+    attrs: dict[str, str | int | float] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def engine_of(route: Route) -> ModuleType:
+    """The module that runs a route: `sample(route, options)`, and for some `log_evidence(route, rng)`."""
+    return import_module(f"{__package__}.{route.engine}")

@@ -1,0 +1,43 @@
+"""The errors and warnings that the package raises."""
+
+from collections.abc import Mapping
+
+from pymc_conjugate.text import printable
+
+
+class NotConjugateError(ValueError):
+    """The model lacks the structure that a call needs.
+
+    Parameters
+    ----------
+    reasons : str or mapping of str to str
+        Why, either for the whole model or for each variable in the way.
+
+    Attributes
+    ----------
+    reasons : dict of str to str
+        The reason for each variable; empty where the reason concerns the whole model.
+
+    Examples
+    --------
+    >>> try:
+    ...     pmc.solve(model)
+    ... except pmc.NotConjugateError as error:
+    ...     print(error.reasons)
+    """
+
+    def __init__(self, reasons: str | Mapping[str, str]) -> None:
+        self.reasons = {} if isinstance(reasons, str) else dict(reasons)
+        lines = reasons.splitlines() if isinstance(reasons, str) else [f"{k}: {v}" for k, v in reasons.items()]
+        super().__init__("\n".join(map(printable, lines)))
+
+
+class BadInputError(ValueError):
+    """The model or its data has no posterior, so no route can help."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+class DerivationWarning(UserWarning):
+    """A derived conditional disagreed with the model's own density, so it was not used."""

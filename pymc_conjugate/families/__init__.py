@@ -1,0 +1,1 @@
+"""The mathematics of each conjugate family, on arrays alone."""

@@ -1,0 +1,231 @@
+"""Sparse Cholesky factorisation of a whole batch of matrices with one pattern.
+
+Each level eliminates a set of variables that share no entry, in a few array operations; a chain of length n takes about
+log(n) levels. What remains once the matrix has filled in goes to LAPACK. The last variable is the constant 1, which
+makes the same pass solve for the mean.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.families.quadratic import scramble
+from pymc_conjugate.numerics import cholesky, compact, ramps
+
+LARGEST_CORE = 6000
+"""The most variables that may remain densely coupled."""
+
+_MOST_PAIRS = 60_000_000
+_SMALL_CORE = 40
+
+
+class _Level(NamedTuple):
+    pivots: np.ndarray
+    # One edge for each pivot and neighbour, sorted by pivot.
+    owner: np.ndarray
+    neighbour: np.ndarray
+    slot: np.ndarray
+    by_pivot: "scipy.sparse.csr_array"
+    # Each pair of one pivot's edges updates an entry.
+    left: np.ndarray
+    right: np.ndarray
+    updated: np.ndarray
+    # Pairs that are equal for every matrix of the pattern are multiplied once.
+    distinct: tuple[np.ndarray, np.ndarray]
+    targets: np.ndarray
+    by_target: "scipy.sparse.csr_array"
+
+
+def _summing(group: np.ndarray, column: np.ndarray, shape: tuple[int, int]) -> "scipy.sparse.csr_array":
+    return scipy.sparse.csr_array((np.ones(len(group)), (group, column)), shape)
+
+
+def _choose_pivots(i: np.ndarray, j: np.ndarray, alive: np.ndarray) -> np.ndarray:
+    """Variables of low degree that share no entry; none if dense algebra would now be faster."""
+    size, remaining = len(alive), int(alive.sum())
+    degree = np.bincount(i, minlength=size) + np.bincount(j, minlength=size)
+    # A sparse pivot costs its pairs of neighbours, at many times the price of a dense one's multiplications.
+    undecided = alive & (degree**2 < 4 * remaining + remaining**2 / 30)
+    undecided[-1] = False
+    rank = degree + scramble(np.arange(size, dtype=np.uint64)) / 2.0**64 * 0.999
+    chosen = np.zeros(size, dtype=bool)
+    while undecided.any():
+        both = undecided[i] & undecided[j]
+        winners = undecided.copy()
+        winners[np.where(rank[i] > rank[j], i, j)[both]] = False
+        chosen |= winners
+        undecided &= ~winners & (degree <= 2 * degree[chosen].mean())
+        undecided[i[winners[j]]] = undecided[j[winners[i]]] = False
+    return chosen if chosen.sum() >= max(4, remaining / 100) else np.zeros(size, dtype=bool)
+
+
+class Elimination:
+    """The order of elimination for a pattern with `i >= j` and the diagonal first.
+
+    Attributes
+    ----------
+    work
+        Roughly how many array elements one factorisation costs.
+    """
+
+    def __init__(self, size: int, i: np.ndarray, j: np.ndarray, fingerprints: np.ndarray) -> None:
+        self.size = size
+        self.levels: list[_Level] = []
+        self.slots = self.entries = len(i)
+        self._hashes = fingerprints.copy()
+        alive = np.ones(size, dtype=bool)
+        i, j, slot = i[size:], j[size:], np.arange(size, len(i))
+        while (chosen := _choose_pivots(i, j, alive)).any():
+            i, j, slot = self._add_level(chosen, i, j, slot)
+            alive &= ~chosen
+        self.core = np.flatnonzero(alive)
+        if len(self.core) > LARGEST_CORE:
+            raise NotConjugateError(f"{len(self.core):,} elements stay densely coupled; the limit is {LARGEST_CORE:,}")
+        place = np.cumsum(alive) - 1
+        self.core_slots = np.concatenate([self.core, slot])
+        self.core_cells = place[np.concatenate([self.core, i])] * len(self.core) + place[np.concatenate([self.core, j])]
+        self.work = self.slots + 2 * len(self.core) ** 2 + len(self.core) ** 3 // 100
+        for level in self.levels:
+            self.work += 3 * (len(level.slot) + len(level.distinct[0]) + len(level.targets)) + level.by_target.nnz // 2
+
+    def _add_level(self, chosen: np.ndarray, i: np.ndarray, j: np.ndarray, slot: np.ndarray) -> tuple[np.ndarray, ...]:
+        size, pivots = self.size, np.flatnonzero(chosen)
+        touched = chosen[i] | chosen[j]
+        pivot, neighbour = np.where(chosen[i], i, j)[touched], np.where(chosen[i], j, i)[touched]
+        order = np.argsort(pivot * size + neighbour)
+        owner, neighbour, edge_slot = (np.cumsum(chosen) - 1)[pivot[order]], neighbour[order], slot[touched][order]
+        earlier = ramps(np.bincount(owner, minlength=len(pivots))) + 1
+        if earlier.sum() + sum(len(level.left) for level in self.levels) > _MOST_PAIRS:
+            raise NotConjugateError(f"factorising would fill in more than {_MOST_PAIRS:,} entries")
+        left = np.repeat(np.arange(len(owner)), earlier)
+        right = left - ramps(earlier)
+
+        i, j, slot = i[~touched], j[~touched], slot[~touched]
+        keys, place = compact(np.concatenate([i * size + j, neighbour[left] * size + neighbour[right]]))
+        new_i, new_j = np.divmod(keys, size)
+        slots = np.where(new_i == new_j, new_i, -1)
+        slots[place[: len(slot)]] = slot
+        filled = np.flatnonzero(slots < 0)
+        slots[filled] = self.slots + np.arange(len(filled))
+        self.slots += len(filled)
+        updated = slots[place[len(slot) :]]
+
+        self._hashes = np.concatenate([self._hashes, np.zeros(len(filled), dtype=np.uint64)])
+        edge_hashes = scramble(self._hashes[edge_slot] + scramble(self._hashes[pivots])[owner])
+        pair_hashes = scramble(edge_hashes[left] + edge_hashes[right])
+        np.add.at(self._hashes, updated, pair_hashes)
+        _, first, product = np.unique(pair_hashes, return_index=True, return_inverse=True)
+        # Keep products in the order of their edges, which reads memory in sequence.
+        order = np.argsort(first)
+        first, product = first[order], np.argsort(order)[product]
+        targets, target = compact(updated)
+        by_pivot = _summing(owner, np.arange(len(owner)), (len(pivots), len(owner)))
+        by_target = _summing(target, product, (len(targets), len(first)))
+        distinct = (left[first], right[first])
+        self.levels.append(
+            _Level(pivots, owner, neighbour, edge_slot, by_pivot, left, right, updated, distinct, targets, by_target)
+        )
+        off_diagonal = new_i != new_j
+        return new_i[off_diagonal], new_j[off_diagonal], slots[off_diagonal]
+
+
+class Factorisation:
+    """A batch of Gaussians with densities proportional to `exp(-v @ P @ v / 2)`, where `v` ends in the constant 1.
+
+    Arrays here have the batch as their last axis.
+
+    Attributes
+    ----------
+    diagonal
+        The diagonal of P.
+    pivots
+        Each variable's precision given those eliminated after it; NaN where P is not positive definite. The last is
+        the quadratic form's least value.
+    """
+
+    def __init__(self, elimination: Elimination, entries: np.ndarray) -> None:
+        self._elimination = elimination
+        size, batch, core = elimination.size, entries.shape[1], elimination.core
+        self.diagonal = entries[:size].copy()
+        values = np.concatenate([entries, np.zeros((elimination.slots - len(entries), batch))])
+        # Each level's columns of the Cholesky factor, and the inverse of its diagonal.
+        self._columns = []
+        for level in elimination.levels:
+            scale = 1 / np.sqrt(values[level.pivots])
+            columns = values[level.slot]
+            columns *= scale[level.owner]
+            products = columns[level.distinct[0]]
+            products *= columns[level.distinct[1]]
+            values[level.targets] -= level.by_target @ products
+            self._columns.append((columns, scale))
+        dense = np.zeros((batch, len(core) ** 2))
+        dense[:, elimination.core_cells] = values[elimination.core_slots].T
+        # An exact fit leaves the constant's pivot at zero, which LAPACK would refuse.
+        dense[:, -1] += self.diagonal[-1] + 1
+        lower = cholesky(dense.reshape(batch, len(core), len(core)))
+        self._lower, self._shift = lower[:, :-1, :-1], lower[:, -1, :-1].T
+        self.pivots = values[:size]
+        self.pivots[core[:-1]] = np.diagonal(self._lower, axis1=1, axis2=2).T ** 2
+        self.pivots[-1] -= np.square(self._shift).sum(axis=0)
+
+    def _solve_core(self, right: np.ndarray, *, transposed: bool) -> np.ndarray:
+        lower, size = self._lower, len(right)
+        if not size:
+            return right
+        if size <= _SMALL_CORE:
+            matrices = lower.mT if transposed else lower
+            return (
+                np.linalg.solve(matrices[0], right)
+                if len(lower) == 1
+                else np.linalg.solve(matrices, right.T[..., None])[..., 0].T
+            )
+        sides = [right] if len(lower) == 1 else right.T
+        solved = [
+            scipy.linalg.solve_triangular(matrix, side, trans=int(transposed), lower=True, check_finite=False)
+            for matrix, side in zip(lower, sides, strict=True)
+        ]
+        return np.column_stack(solved)
+
+    def colour(self, white: np.ndarray, constant: float = 1.0) -> np.ndarray:
+        """Turn standard Normal draws, as (variable, batch), into draws of `v`, in place. The last row is ignored.
+
+        With `constant=0` the draws are centred.
+        """
+        core = self._elimination.core[:-1]
+        white[-1] = constant
+        white[core] = self._solve_core(white[core] - constant * self._shift, transposed=True)
+        for level, (columns, scale) in zip(self._elimination.levels[::-1], self._columns[::-1], strict=True):
+            known = white[level.neighbour]
+            known *= columns
+            white[level.pivots] = (white[level.pivots] - level.by_pivot @ known) * scale
+        return white
+
+    def whiten(self, forms: np.ndarray) -> np.ndarray:
+        """For linear forms in `v`, as columns: vectors whose inner products are the forms' covariances."""
+        found, core = forms.astype(float), self._elimination.core[:-1]
+        for level, (columns, scale) in zip(self._elimination.levels, self._columns, strict=True):
+            found[level.pivots] *= scale
+            np.subtract.at(found, level.neighbour, columns * found[level.pivots][level.owner])
+        found[core] = self._solve_core(found[core], transposed=False)
+        return found[:-1]
+
+    def moments(self, *, centred: bool) -> np.ndarray:
+        """The covariance, or the expectation of `outer(v, v)`, at the entries of the pattern (a selected inverse)."""
+        elimination, batch = self._elimination, len(self._lower)
+        inverse = np.linalg.inv(self._lower)
+        dense = np.zeros((batch, len(elimination.core), len(elimination.core)))
+        dense[:, :-1, :-1] = inverse.mT @ inverse
+        if not centred:
+            mean = np.concatenate([-(self._shift.T[:, None, :] @ inverse), np.ones((batch, 1, 1))], axis=2)
+            dense += mean.mT * mean
+        found = np.zeros((elimination.slots, batch))
+        found[elimination.core_slots] = dense.reshape(batch, -1)[:, elimination.core_cells].T
+        for level, (columns, scale) in zip(elimination.levels[::-1], self._columns[::-1], strict=True):
+            slopes, known, edges = columns * scale[level.owner], found[level.updated], np.zeros(columns.shape)
+            np.subtract.at(edges, level.left, known * slopes[level.right])
+            np.subtract.at(edges, level.right, known * slopes[level.left] * (level.left != level.right)[:, None])
+            found[level.slot] = edges
+            found[level.pivots] = scale**2 - level.by_pivot @ (slopes * edges)
+        return found[: elimination.entries]

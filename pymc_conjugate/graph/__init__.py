@@ -1,0 +1,1 @@
+"""Reads a PyMC model into factors and links; the only layer that knows PyTensor's Ops."""

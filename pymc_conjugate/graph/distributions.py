@@ -1,0 +1,72 @@
+"""Names PyMC's distributions and their parameters as the graph holds them."""
+
+from pytensor.graph.basic import Variable
+from pytensor.tensor.random.op import RandomVariable
+
+from pymc_conjugate.graph import ops
+
+# Op -> the distribution and its parameters, which are the Op's last inputs. Gamma and Exponential hold a scale.
+_LAST_INPUTS = {
+    "BernoulliRV": ("Bernoulli", "p"),
+    "BetaBinomialRV": ("BetaBinomial", "n alpha beta"),
+    "BetaRV": ("Beta", "alpha beta"),
+    "BinomialRV": ("Binomial", "n p"),
+    "CategoricalRV": ("Categorical", "p"),
+    "CauchyRV": ("Cauchy", "alpha beta"),
+    "CensoredRV": ("Censored", "dist lower upper"),
+    "DirichletRV": ("Dirichlet", "a"),
+    "DiscreteUniformRV": ("DiscreteUniform", "lower upper"),
+    "ExponentialRV": ("Exponential", "scale"),
+    "GammaRV": ("Gamma", "alpha scale"),
+    "GeometricRV": ("Geometric", "p"),
+    "HalfCauchyRV": ("HalfCauchy", "beta"),
+    "HalfNormalRV": ("HalfNormal", "loc sigma"),
+    "HalfStudentTRV": ("HalfStudentT", "nu sigma"),
+    "InvGammaRV": ("InverseGamma", "alpha beta"),
+    "LaplaceRV": ("Laplace", "mu b"),
+    "LogNormalRV": ("LogNormal", "mu sigma"),
+    "MultinomialRV": ("Multinomial", "n p"),
+    "MvNormalRV": ("MvNormal", "mu cov"),
+    "NegBinomialRV": ("NegativeBinomial", "n p"),
+    "NormalRV": ("Normal", "mu sigma"),
+    "ParetoRV": ("Pareto", "alpha m"),
+    "PoissonRV": ("Poisson", "mu"),
+    "RandomWalkRV": ("RandomWalk", "init_dist innovation_dist steps"),
+    "StudentTRV": ("StudentT", "nu mu sigma"),
+    "TruncatedNormalRV": ("TruncatedNormal", "mu sigma lower upper"),
+    "UniformRV": ("Uniform", "lower upper"),
+    "WeibullBetaRV": ("Weibull", "alpha beta"),
+    "WishartRV": ("Wishart", "nu scale_chol"),
+    "ZeroSumNormalRV": ("ZeroSumNormal", "sigma support_shape"),
+    "AutoRegressiveRV": ("AR", "rho sigma init_dist steps rng"),
+}
+_UNNORMALISED = frozenset({"Flat", "HalfFlat", "CAR", "ICAR", "MinibatchRandomVariable", "LKJCholeskyCov"})
+
+
+def identify(rv: Variable) -> tuple[str, dict[str, Variable]]:
+    """The kind of a distribution, and its named parameters if it is one that the package has rules for."""
+    name = ops.op_name(rv)
+    if name not in _LAST_INPUTS:
+        return name.rpartition(".")[2].strip("_").removesuffix("RV") + "*" * ("." in name), {}
+    kind, slots = _LAST_INPUTS[name][0], _LAST_INPUTS[name][1].split()
+    return kind, dict(zip(slots, rv.owner.inputs[-len(slots) :], strict=True))
+
+
+def is_builtin(rv: Variable) -> bool:
+    """Whether PyMC itself wrote the distribution's density."""
+    return "." not in ops.op_name(rv) and not ops.op_name(rv).startswith("CustomDist")
+
+
+def is_normalised(rv: Variable) -> bool:
+    """Whether the distribution's own density, apart from any inner distributions, is known to integrate to one."""
+    return is_builtin(rv) and identify(rv)[0] not in _UNNORMALISED
+
+
+def is_drawable(rv: Variable) -> bool:
+    """Whether one vectorised call draws from the density that the model uses."""
+    return isinstance(rv.owner.op, RandomVariable) and is_normalised(rv) and bool(identify(rv)[1])
+
+
+def event_ndim(rv: Variable) -> int:
+    """How many trailing axes one draw of the distribution takes."""
+    return int(rv.owner.op.ndim_supp or 0)

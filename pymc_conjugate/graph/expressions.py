@@ -1,0 +1,287 @@
+"""What is known about the expressions of one model: their unknowns, shapes and constant values."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.replace import vectorize_graph
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.exceptions import ShapeError
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomType
+
+from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.graph import ops
+from pymc_conjugate.graph.kernels import kernel
+
+STRAY = 1
+"""The dependence bit for randomness or inputs that are not variables of the model."""
+
+# Larger constants are recomputed rather than kept, so that memory stays near the data's own.
+_KEPT_ELEMENTS = 1 << 20
+
+
+def postorder[T: Hashable](roots: Iterable[T], inputs_of: Callable[[T], Iterable[T]]) -> list[T]:
+    """Every node below the roots, once and after its inputs, without recursion."""
+    order, seen = [], set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((child, False) for child in inputs_of(node) if child not in seen)
+    return order
+
+
+def as_data(value: Any) -> Any:
+    """A stored value as the kernels want it: real numbers in double precision."""
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value, dtype=float if value.dtype.kind == "f" else None)
+    return value
+
+
+class Expressions:
+    """Answers questions about PyTensor expressions without compiling them or visiting a node twice.
+
+    A set of unknowns is an integer with one bit for each, which keeps long sums of many variables cheap.
+    """
+
+    def __init__(self) -> None:
+        self._names = [""]
+        self._bits: dict[str, int] = {}
+        self._unknowns: dict[Variable, str] = {}
+        self._aliases: dict[Variable, Variable] = {}
+        self._masks: dict[Variable, int] = {}
+        self._shapes: dict[Variable, ops.Shape] = {}
+        self._values: dict[Variable, Any] = {}
+
+    def add_unknown(self, name: str, var: Variable, shape: ops.Shape | None = None) -> None:
+        """Declare that `var` takes its value from the state, under `name`."""
+        if name not in self._bits:
+            self._bits[name] = 1 << len(self._names)
+            self._names.append(name)
+        self._unknowns[var] = name
+        self._aliases[var] = var
+        self._masks[var] = self._bits[name]
+        if shape is not None:
+            self._shapes[var] = shape
+
+    def add_alias(self, var: Variable, meaning: Variable) -> None:
+        """Declare that `var` stands for another expression, as an observed variable does for its data."""
+        self._aliases[var] = meaning
+
+    def snapshot(self, shared: Iterable[Variable]) -> None:
+        """Hold on to today's values, so that a later `pm.set_data` changes nothing here."""
+        for var in shared:
+            if isinstance(var, SharedVariable):
+                self._values[var] = as_data(var.get_value(borrow=True))
+
+    def unknown(self, var: Variable) -> str | None:
+        """The name under which the state holds `var`, if it does."""
+        return self._unknowns.get(var)
+
+    def resolve(self, var: Variable) -> Variable:
+        """The node that really computes `var`: past views, observed variables and Ops made of other Ops."""
+        trail = []
+        while True:
+            if var not in self._aliases:
+                self._aliases[var] = _simpler(var)
+            if self._aliases[var] is var:
+                break
+            trail.append(var)
+            var = self._aliases[var]
+        self._aliases.update(dict.fromkeys(trail, var))
+        return var
+
+    def inputs(self, var: Variable) -> list[Variable]:
+        """The resolved inputs of a resolved variable; none for data and unknowns."""
+        if var.owner is None or var in self._unknowns:
+            return []
+        return [self.resolve(source) for source in var.owner.inputs]
+
+    def value_inputs(self, var: Variable) -> list[Variable]:
+        """The inputs whose values `var` reads."""
+        return self.inputs(var)[ops.reads_shape_only(var) :]
+
+    def mask(self, *expressions: Variable | None) -> int:
+        """The unknowns whose values the expressions depend on."""
+        roots = [self.resolve(var) for var in expressions if var is not None]
+        masks = self._masks
+        for var in postorder(roots, lambda v: () if v in masks else self.value_inputs(v)):
+            if var not in masks:
+                stray = ops.is_random(var) if var.owner else not isinstance(var, Constant | SharedVariable)
+                masks[var] = union(masks[source] for source in self.value_inputs(var)) | (STRAY if stray else 0)
+        return union(masks[root] for root in roots)
+
+    def reads_shared(self, var: Variable) -> bool:
+        """Whether the value of an expression reads anything that `pm.set_data` can change."""
+        return any(isinstance(v, SharedVariable) for v in postorder([self.resolve(var)], self.value_inputs))
+
+    def bits(self, names: Iterable[str]) -> int:
+        """The set of the named unknowns."""
+        return union(self._bits[name] for name in names)
+
+    def names(self, mask: int) -> list[str]:
+        """The names in a set of unknowns, in the order they were declared."""
+        found, mask = [], mask & ~STRAY
+        while mask:
+            lowest = mask & -mask
+            found.append(self._names[lowest.bit_length() - 1])
+            mask ^= lowest
+        return found
+
+    def size(self, var: Variable) -> int:
+        """The number of elements of an expression."""
+        return math.prod(self.shape(var))
+
+    def shape(self, var: Variable) -> ops.Shape:
+        """The shape of an expression under today's data."""
+        var = self.resolve(var)
+        if var not in self._shapes:
+            self._settle((var, False))
+        return self._shapes[var]
+
+    def value(self, var: Variable) -> Any:
+        """The value of an expression that depends on data alone."""
+        var = self.resolve(var)
+        return self._values[var] if var in self._values else self._settle((var, True))
+
+    def stand_in(self, var: Variable) -> np.ndarray:
+        """An array with the shape of `var` that takes no memory."""
+        return np.broadcast_to(np.zeros((), dtype=np.int8), self.shape(var))
+
+    def _settle(self, goal: tuple[Variable, bool]) -> Any:
+        """Work out a shape (False) or a value (True). Each may need the other, so one walk does both."""
+        passing: dict[Variable, Any] = {}
+        with np.errstate(all="ignore"):
+            for var, wants_value in postorder([goal], self._needs):
+                if not wants_value:
+                    if var not in self._shapes:
+                        self._shapes[var] = self._infer_shape(var)
+                elif var not in self._values:
+                    value = self._compute(var, passing)
+                    is_kept = var.owner is None or getattr(value, "size", 0) <= _KEPT_ELEMENTS
+                    (self._values if is_kept else passing)[var] = value
+        return passing.get(goal[0], self._values.get(goal[0]))
+
+    def _needs(self, goal: tuple[Variable, bool]) -> list[tuple[Variable, bool]]:
+        var, wants_value = goal
+        if wants_value:
+            if var in self._values:
+                return []
+            if var in self._unknowns or ops.is_random(var):
+                raise NotConjugateError(f"{var.name or 'a random draw'} is used where only data can be handled")
+            return [(source, bool(i) or not ops.reads_shape_only(var)) for i, source in enumerate(self.inputs(var))]
+        if var in self._shapes or None not in getattr(var.type, "shape", ()):
+            return []
+        if var.owner is None:
+            return [(var, True)]
+        return [(self.resolve(source), False) for source in var.owner.inputs]
+
+    def _compute(self, var: Variable, passing: dict[Variable, Any]) -> Any:
+        if isinstance(var, Constant):
+            return as_data(var.data)
+        if isinstance(var, SharedVariable) and not isinstance(var.type, RandomType):
+            return as_data(var.get_value(borrow=True))
+        if var.owner is None:
+            raise NotConjugateError(f"the model uses {var}, which is neither data nor one of its variables")
+        inputs = [
+            self.stand_in(source)
+            if not i and ops.reads_shape_only(var)
+            else passing.get(source, self._values.get(source))
+            for i, source in enumerate(self.inputs(var))
+        ]
+        return as_data(kernel(var, [False] * len(inputs))(*inputs))
+
+    def _infer_shape(self, var: Variable) -> ops.Shape:
+        static = getattr(var.type, "shape", ())
+        if None not in static:
+            return tuple(static)
+        if var.owner is None:
+            return tuple(self._values[var].shape)
+        node, name = var.owner, ops.op_name(var)
+        shapes = [self._shapes[self.resolve(source)] for source in node.inputs]
+        if ops.is_elementwise(var):
+            return np.broadcast_shapes(*shapes)
+        if name == "DimShuffle":
+            return tuple(1 if axis == "x" else shapes[0][axis] for axis in node.op.new_order)
+        if name == "CheckParameterValue" or name in ops.UPDATING:
+            return shapes[0]
+        if name == "Dot":
+            return (*np.broadcast_shapes(shapes[0][:-2], shapes[1][:-2]), shapes[0][-2], shapes[1][-1])
+        if isinstance(node.op, RandomVariable) and node.op.ndim_supp == 0 and not any(node.op.ndims_params):
+            size = self.value(node.inputs[1])
+            return np.broadcast_shapes(*shapes[2:]) if size is None else tuple(map(int, size))
+        if moved := ops.moved_inputs(var):
+            sources = [self.resolve(source) for source in node.inputs]
+            return np.shape(ops.mover(var)(*(self._placement(var, i, x, moved) for i, x in enumerate(sources))))
+        if not self.mask(var):
+            return tuple(self.value(var).shape)
+        return self._ask_op(var, shapes)
+
+    def _placement(self, var: Variable, position: int, source: Variable, moved: Sequence[int]) -> Any:
+        """An input of a moving Op that gives its output the right shape."""
+        if position in moved:
+            return self.stand_in(source)
+        is_index = ops.op_name(var) in ops.INDEXING and position - 1 in var.owner.op.idx_list
+        if is_index and source.type.dtype != "bool" and self.mask(source):
+            return self.stand_in(source)
+        return self.value(source)
+
+    def _ask_op(self, var: Variable, shapes: Sequence[ops.Shape]) -> ops.Shape:
+        node = var.owner
+        known = [
+            tuple(pt.constant(length, dtype="int64") for length in shape) if hasattr(source.type, "shape") else None
+            for source, shape in zip(node.inputs, shapes, strict=True)
+        ]
+        try:
+            lengths = node.op.infer_shape(node, known)[var.index]
+        except (AttributeError, NotImplementedError, ShapeError):
+            raise NotConjugateError(f"the shape of {ops.describe(var)} cannot be worked out in advance") from None
+        return tuple(int(self.value(pt.as_tensor(length))) for length in lengths)
+
+
+def union(masks: Iterable[int]) -> int:
+    """All unknowns of the given sets."""
+    found = 0
+    for mask in masks:
+        found |= mask
+    return found
+
+
+def _simpler(var: Variable) -> Variable:
+    """An equal expression made of plainer Ops, or `var` itself."""
+    if var.owner is None or ops.is_random(var):
+        return var
+    node, op = var.owner, ops.core_op(var.owner)
+    if ops.is_identity(var):
+        return node.inputs[0]
+    if isinstance(op, OpFromGraph):
+        if isinstance(node.op, Blockwise):
+            cores = [source.type() for source in op.inner_inputs]
+            return vectorize_graph(op.fgraph.bind(cores)[var.index], dict(zip(cores, node.inputs, strict=True)))
+        return op.fgraph.bind(node.inputs)[var.index]
+    return _stable_log(var) if ops.op_name(var) in {"Log", "Log1p"} else var
+
+
+def _stable_log(var: Variable) -> Variable:
+    """The log of a sigmoid or of its complement, as PyTensor's compiler would stabilise it."""
+    inner, complement = var.owner.inputs[0], False
+    if ops.op_name(var) == "Log1p":
+        if ops.op_name(inner) != "Neg":
+            return var
+        inner, complement = inner.owner.inputs[0], True
+    while ops.op_name(inner) == "ViewOp":
+        inner = inner.owner.inputs[0]
+    if ops.op_name(inner) != "Sigmoid":
+        return var
+    logit = inner.owner.inputs[0]
+    return -pt.softplus(logit if complement else -logit)

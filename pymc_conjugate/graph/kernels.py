@@ -1,0 +1,196 @@
+"""NumPy functions that compute one node, on plain arrays or with a leading batch axis. Nothing is compiled."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import scipy
+from pytensor.graph.basic import Variable
+from pytensor.tensor.subtensor import indices_from_subtensor
+from pytensor.tensor.utils import import_func_from_string
+
+from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.graph import ops
+from pymc_conjugate.numerics import cholesky, gammaln
+
+type Kernel = Callable[..., Any]
+
+_ELEMENTWISE: dict[str, Kernel] = {
+    "Add": lambda *terms: reduce(np.add, terms),
+    "Mul": lambda *terms: reduce(np.multiply, terms),
+    "Cast": lambda x: x,
+    "Clip": lambda x, low, high: np.where(x < low, low, np.minimum(x, high)),
+    "GammaLn": gammaln,
+    "Log1mexp": lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
+    "Second": lambda like, x: np.broadcast_to(x, np.broadcast_shapes(like.shape, x.shape)),
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
+    "TriGamma": lambda x: scipy.special.polygamma(1, x),
+}
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "Sum": np.add,
+    "Prod": np.multiply,
+    "Max": np.maximum,
+    "Min": np.minimum,
+    "All": np.logical_and,
+    "Any": np.logical_or,
+}
+# Up to this size, one vectorised pass beats a LAPACK call for each matrix of a batch.
+_SMALL_MATRIX = 24
+
+
+def kernel(var: Variable, batched: Sequence[bool]) -> Kernel:
+    """The function that computes `var` from its inputs, of which those flagged carry a batch axis."""
+    name, op, lead = ops.op_name(var), ops.core_op(var.owner), int(any(batched))
+    if ops.is_elementwise(var):
+        return _elementwise(var)
+    if name in _REDUCTIONS:
+        axes = range(var.owner.inputs[0].type.ndim) if op.axis is None else op.axis
+        dtype = float if ops.is_float(var) else var.type.dtype
+        return partial(_REDUCTIONS[name].reduce, axis=tuple(axis + lead for axis in axes), dtype=dtype)
+    if name == "CheckParameterValue":
+        return partial(_check_parameters, var.type.ndim)
+    if name == "Dot":
+        return _matmul
+    if name == "Cholesky":
+        return cholesky if op.lower else lambda x: cholesky(x.mT).mT
+    if name == "MatrixInverse":
+        return _inverse
+    if name == "SolveTriangular" and not op.unit_diagonal:
+        return partial(_solve_triangular, op.lower, op.b_ndim)
+    if name == "CumOp" and op.axis is not None:
+        return partial(np.cumsum if op.mode == "add" else np.cumprod, axis=op.axis + lead if op.axis >= 0 else op.axis)
+    if moved := ops.moved_inputs(var):
+        return _move(var, moved, batched)
+    single = _thunk(var) if name == "Scan" else ops.performer(var)
+    return _looped(single, batched) if lead else single
+
+
+def _elementwise(var: Variable) -> Kernel:
+    op = ops.core_op(var.owner)
+    function = _ELEMENTWISE.get(ops.op_name(var))
+    if function is None and getattr(op, "nfunc_spec", None):
+        function = import_func_from_string(op.nfunc_spec[0])
+    if function is None:
+        loop = np.frompyfunc(op.impl, len(var.owner.inputs), len(var.owner.outputs))
+        function = loop if len(var.owner.outputs) == 1 else lambda *inputs: loop(*inputs)[var.index]
+    dtype = float if ops.is_float(var) else var.type.dtype
+    # NumPy would take the log of an int8 in half precision.
+    if dtype is float and ops.op_name(var) not in {"Switch", "Second"}:
+        return lambda *inputs: np.asarray(function(*[np.asarray(x, float) for x in inputs]), float)
+    return lambda *inputs: np.asarray(function(*inputs), dtype)
+
+
+def _check_parameters(ndim: int, value: np.ndarray, *conditions: np.ndarray) -> np.ndarray:
+    holds = np.asarray(reduce(np.logical_and, conditions))
+    return value if holds.all() else np.where(holds.reshape(holds.shape + (1,) * ndim), value, -np.inf)
+
+
+def _matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    if left.ndim == 2 and right.ndim == 3 and right.shape[-1] == 1:
+        return (right[..., 0] @ left.T)[..., None]
+    return left @ right
+
+
+def _inverse(matrices: np.ndarray) -> np.ndarray:
+    singular = ~np.isfinite(np.linalg.slogdet(matrices)[1])[..., None, None]
+    return np.where(singular, np.nan, np.linalg.inv(np.where(singular, np.eye(matrices.shape[-1]), matrices)))
+
+
+def _solve_triangular(lower: bool, b_ndim: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    b = b[..., None] if b_ndim == 1 else b
+    size = a.shape[-1]
+    x = np.empty(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:])
+    if size > _SMALL_MATRIX and a.size == size * size and np.diagonal(a, axis1=-2, axis2=-1).all():
+        columns = np.moveaxis(np.broadcast_to(b, x.shape), -2, 0)
+        solved = scipy.linalg.solve_triangular(
+            a.reshape(size, size), columns.reshape(size, -1), lower=lower, check_finite=False
+        )
+        x = np.moveaxis(solved.reshape(columns.shape), 0, -2)
+    else:
+        for i in range(size) if lower else reversed(range(size)):
+            known = slice(0, i) if lower else slice(i + 1, size)
+            inner = np.einsum("...k,...kj->...j", a[..., i, known], x[..., known, :])
+            x[..., i, :] = (b[..., i, :] - inner) / a[..., i, i, None]
+    return x[..., 0] if b_ndim == 1 else x
+
+
+def _thunk(var: Variable) -> Kernel:
+    node = var.owner
+    storage: dict[Variable, list[Any]] = {v: [None] for v in (*node.inputs, *node.outputs)}
+    run = node.op.make_thunk(node, storage, {v: [True] for v in storage}, [], impl="py")
+
+    def compute(*inputs: Any) -> Any:
+        for v, value in zip(node.inputs, inputs, strict=True):
+            storage[v][0] = np.array(value, dtype=v.type.dtype)
+        for v in node.outputs:
+            storage[v][0] = None
+        run()
+        return storage[var][0]
+
+    return compute
+
+
+def _looped(single: Kernel, batched: Sequence[bool]) -> Kernel:
+    def loop(*inputs: Any) -> np.ndarray:
+        size = max(len(x) for x, flag in zip(inputs, batched, strict=True) if flag)
+        results = [
+            single(*(x[i % len(x), ...] if flag else x for x, flag in zip(inputs, batched, strict=True)))
+            for i in range(size)
+        ]
+        if any(scipy.sparse.issparse(result) or np.shape(result) != np.shape(results[0]) for result in results):
+            raise NotConjugateError("the shape of an expression depends on the value of a variable")
+        return np.stack(results)
+
+    return loop
+
+
+def _move(var: Variable, moved: Sequence[int], batched: Sequence[bool]) -> Kernel:
+    """Move a whole batch at once, by first moving the elements' numbers."""
+    name, op, move = ops.op_name(var), var.owner.op, ops.mover(var)
+    if not any(batched):
+        return move
+    if name == "DimShuffle":
+        order = (0, *(axis + 1 for axis in (*op.shuffle, *op.drop)))
+        pattern = (slice(None), *(None if axis == "x" else slice(None) for axis in op.new_order), *(0,) * len(op.drop))
+        return lambda x: x.transpose(order)[pattern]
+    if name == "Subtensor" and not any(batched[1:]):
+        return lambda x, *indices: x[:, *indices_from_subtensor(indices, op.idx_list)]
+    if any(flag for position, flag in enumerate(batched) if position not in moved):
+        return _gather(var, batched) if name in ops.INDEXING and _has_plain_indices(var) else _looped(move, batched)
+
+    def apply(*inputs: Any) -> np.ndarray:
+        sources = [inputs[i] if batched[i] else np.asarray(inputs[i])[None] for i in moved]
+        numbers = dict(zip(moved, ops.number_elements([source.shape[1:] for source in sources]), strict=True))
+        places = move(*(numbers.get(i, x) for i, x in enumerate(inputs)))
+        size = max(map(len, sources))
+        flat = [np.broadcast_to(source, (size, *source.shape[1:])).reshape(size, -1) for source in sources]
+        return np.take(flat[0] if len(flat) == 1 else np.concatenate(flat, axis=1), places, axis=1)
+
+    return apply
+
+
+def _has_plain_indices(var: Variable) -> bool:
+    whole_slices = all(isinstance(entry, int) or entry == slice(None) for entry in var.owner.op.idx_list)
+    return whole_slices and all(index.type.dtype != "bool" for index in var.owner.inputs[1:])
+
+
+def _gather(var: Variable, batched: Sequence[bool]) -> Kernel:
+    """Index with integers that differ along the batch."""
+    entries = var.owner.op.idx_list
+    axes = [axis for axis, entry in enumerate(entries) if isinstance(entry, int)]
+    depth = max(getattr(index.type, "ndim", 0) for index in var.owner.inputs[1:])
+    # NumPy leaves adjacent indices' axes in place and moves separated ones to the front.
+    start = axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0
+
+    def gather(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+        x = x if batched[0] else x[None]
+        padded = [
+            index.reshape(len(index), *(1,) * (depth + 1 - index.ndim), *index.shape[1:]) if flag else index
+            for index, flag in zip(indices, batched[1:], strict=True)
+        ]
+        taken = x[np.arange(len(x)).reshape(-1, *(1,) * depth), *indices_from_subtensor(padded, entries)]
+        return np.moveaxis(taken, range(1, depth + 1), range(start + 1, start + depth + 1)) if start else taken
+
+    return gather

@@ -1,0 +1,166 @@
+"""What each PyTensor Op does, in the few terms that the rest of the package needs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from pymc.distributions.distribution import SymbolicRandomVariable
+from pytensor.compile.ops import DeepCopyOp, TypeCastingOp
+from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.random.op import RandomVariable
+
+type Shape = tuple[int, ...]
+
+INDEXING = frozenset({"Subtensor", "AdvancedSubtensor"})
+UPDATING = frozenset({"IncSubtensor", "AdvancedIncSubtensor"})
+_RESHAPING = frozenset({"DimShuffle", "Reshape", "JoinDims", "SplitDims", "Assert", "CheckAndRaise"})
+_REARRANGING = INDEXING | _RESHAPING | {"Alloc", "ExtractDiag", "Repeat", "Split"}
+_STACKABLE = frozenset({"Dot", "Cholesky", "MatrixInverse", "SolveTriangular"})
+_WORDS = {
+    "Add": "a sum",
+    "Sub": "a difference",
+    "Sum": "a sum",
+    "Abs": "an absolute value",
+    "Mul": "a product",
+    "Dot": "a matrix product",
+    "TrueDiv": "a division",
+    "Pow": "a power",
+    "Sqr": "a square",
+    "CumOp": "a cumulative sum or product",
+    **dict.fromkeys(("GT", "GE", "LT", "LE", "EQ", "NEQ"), "a comparison"),
+    **dict.fromkeys(INDEXING | UPDATING, "an index"),
+}
+
+
+def core_op(node: Apply) -> Any:
+    """The Op inside an elementwise or blockwise wrapper, or the node's own."""
+    op = node.op
+    return op.scalar_op if isinstance(op, Elemwise) else op.core_op if isinstance(op, Blockwise) else op
+
+
+def op_name(var: Variable) -> str:
+    """The class name of the Op that computes `var`. Users' Ops get their full path, so none is taken for PyTensor's."""
+    if var.owner is None:
+        return ""
+    op = core_op(var.owner)
+    kind = type(op)
+    if not kind.__module__.startswith(("pytensor.", "pymc.")) or kind.__module__.startswith("pytensor.xtensor"):
+        return f"{kind.__module__}.{kind.__name__}"
+    if kind.__module__.startswith("pytensor.sparse"):
+        return f"Sparse{kind.__name__}"
+    if isinstance(var.owner.op, Blockwise) and kind.__name__ not in _STACKABLE:
+        return f"Blockwise{kind.__name__}"
+    return kind.__name__
+
+
+def describe(var: Variable) -> str:
+    """The operation that computes `var`, in words."""
+    name = op_name(var)
+    return _WORDS.get(name, name.rpartition(".")[2].lower())
+
+
+def is_elementwise(var: Variable) -> bool:
+    """Whether `var` is a scalar function of its broadcast inputs."""
+    return var.owner is not None and isinstance(var.owner.op, Elemwise)
+
+
+def is_random(var: Variable) -> bool:
+    """Whether `var` is the output of a distribution."""
+    return var.owner is not None and isinstance(var.owner.op, RandomVariable | SymbolicRandomVariable)
+
+
+def is_float(var: Variable) -> bool:
+    """Whether `var` holds real numbers. All are computed in float64, whatever the graph says."""
+    return getattr(var.type, "dtype", "").startswith("float")
+
+
+def is_identity(var: Variable) -> bool:
+    """Whether `var` has the value of its first input."""
+    name = op_name(var)
+    if name == "Cast":
+        return is_float(var) and is_float(var.owner.inputs[0])
+    if name in {"Identity", "SpecifyShape", "ScalarFromTensor", "TensorFromScalar"}:
+        return True
+    return isinstance(core_op(var.owner), TypeCastingOp | DeepCopyOp) and "." not in name
+
+
+def reads_shape_only(var: Variable) -> bool:
+    """Whether `var` uses nothing of its first input but the shape."""
+    return op_name(var) in {"Shape", "Shape_i", "Second"}
+
+
+def moved_inputs(var: Variable) -> Sequence[int]:
+    """The inputs that `var` only copies elements from, or none if it computes. The other inputs say where they go."""
+    name = op_name(var)
+    if name in _REARRANGING:
+        return (0,)
+    if name in UPDATING:
+        return (0, 1) if var.owner.op.set_instead_of_inc else ()
+    if name in {"Join", "MakeVector"}:
+        return range(len(var.owner.inputs))
+    return (1,) if name == "Second" else ()
+
+
+def mover(var: Variable) -> Callable[..., np.ndarray]:
+    """Apply an Op that moves elements to arrays of any dtype, without copying where it only broadcasts."""
+    node, name = var.owner, op_name(var)
+    if name == "Second":
+        return lambda like, x: np.broadcast_to(x, np.broadcast_shapes(np.shape(like), np.shape(x)))
+    if name == "Alloc":
+        return lambda x, *shape: np.broadcast_to(x, tuple(map(int, shape)))
+    if name == "MakeVector":
+        return lambda *items: np.array(items, dtype=None if items else var.type.dtype)
+    if name == "Join":
+        return lambda *parts: np.concatenate(parts, axis=node.op.axis)
+    return performer(var)
+
+
+def performer(var: Variable) -> Callable[..., Any]:
+    """Run the Op's own Python implementation."""
+    node, position = var.owner, var.index
+
+    def perform(*inputs: Any) -> Any:
+        storage: list[list[Any]] = [[None] for _ in node.outputs]
+        node.op.perform(node, list(inputs), storage)
+        return storage[position][0]
+
+    return perform
+
+
+def number_elements(shapes: Sequence[Shape]) -> list[np.ndarray]:
+    """Arrays of the given shapes that number all their elements consecutively."""
+    ends = np.cumsum([0, *(int(np.prod(shape)) for shape in shapes)])
+    return [np.arange(start, end).reshape(shape) for start, end, shape in zip(ends, ends[1:], shapes, strict=False)]
+
+
+def row_inputs(var: Variable, shape_of: Callable[[Variable], Shape], rows: int) -> Sequence[int]:
+    """The inputs to slice along their first axis to get that slice of `var`; none if its rows mix."""
+    node, name = var.owner, op_name(var)
+
+    def long(position: int) -> bool:
+        return shape_of(node.inputs[position])[:1] == (rows,)
+
+    if is_elementwise(var):
+        return [position for position in range(len(node.inputs)) if long(position)]
+    if name == "CheckParameterValue":
+        return range(len(node.inputs))
+    if name == "DimShuffle":
+        keeps_rows = node.op.new_order[0] == 0
+    elif name == "Dot":
+        keeps_rows = var.type.ndim == 2
+    elif name in {"Sum", "Prod", "Max", "Min", "All", "Any"}:
+        keeps_rows = node.op.axis is not None and 0 not in node.op.axis
+    elif name == "Subtensor":
+        keeps_rows = bool(node.op.idx_list) and node.op.idx_list[0] == slice(None)
+    elif name == "AdvancedSubtensor":
+        indices = node.inputs[1:]
+        leading = tuple(node.op.idx_list[: len(indices)]) == tuple(range(len(indices)))
+        if not leading or any(index.type.dtype == "bool" for index in indices):
+            return ()
+        depth = max(index.type.ndim for index in indices)
+        return [i for i, index in enumerate(indices, 1) if index.type.ndim == depth and long(i)]
+    else:
+        keeps_rows = False
+    return (0,) if keeps_rows else ()

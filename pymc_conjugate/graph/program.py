@@ -1,0 +1,207 @@
+"""Evaluates expressions for a whole batch of values at once, and large ones a few rows at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.graph import ops
+from pymc_conjugate.graph.expressions import STRAY, Expressions, as_data, postorder
+from pymc_conjugate.graph.kernels import Kernel, kernel
+from pymc_conjugate.numerics import slices
+
+# Expressions with more elements than this are evaluated in chunks of rows of about this size.
+CHUNK_ELEMENTS = 1 << 18
+
+
+class _Step(NamedTuple):
+    function: Kernel
+    inputs: tuple[int, ...]
+    output: int
+    last_uses: list[int]
+
+
+class _Node(NamedTuple):
+    """One value of a program: an expression, its shape alone, or the current chunk of either."""
+
+    var: Variable
+    shape_only: bool = False
+    chunked: bool = False
+
+
+def _schedule(steps: Sequence[_Step], kept: set[int]) -> None:
+    """Free each intermediate value after its last use."""
+    seen = set(kept)
+    for step in reversed(steps):
+        step.last_uses.extend(set(step.inputs) - seen)
+        seen.update(step.inputs)
+
+
+def _run(steps: Sequence[_Step], values: list[Any]) -> None:
+    with np.errstate(all="ignore"):
+        for function, inputs, output, last_uses in steps:
+            values[output] = function(*[values[slot] for slot in inputs])
+            for slot in last_uses:
+                values[slot] = None
+
+
+class Program:
+    """Computes expressions from a state. Whatever depends on data alone is computed once.
+
+    Parameters
+    ----------
+    expressions
+        The model's expressions.
+    outputs
+        What to compute. Each result has a leading batch axis, of length one if it does not vary.
+    rows
+        The outputs' common first dimension. If given, `chunks` never holds all rows of an intermediate value.
+    """
+
+    def __init__(self, expressions: Expressions, outputs: Sequence[Variable], rows: int | None = None) -> None:
+        self._expressions = expressions
+        self._rows = rows
+        roots = [
+            _Node(expressions.resolve(var), chunked=rows is not None and expressions.shape(var)[:1] == (rows,))
+            for var in outputs
+        ]
+        order = postorder(roots, self._sources)
+        slots = {node: slot for slot, node in enumerate(order)}
+        self._values: list[Any] = [None] * len(order)
+        self._batched = [False] * len(order)
+        self._unknowns: list[tuple[int, str]] = []
+        self._cuts: list[tuple[int, int]] = []
+        self._steps: list[_Step] = []
+        self._chunk_steps: list[_Step] = []
+        for slot, node in enumerate(order):
+            self._add(slot, node, tuple(slots[source] for source in self._sources(node)))
+        self._outputs = [slots[root] for root in roots]
+        widths = [expressions.size(node.var) // rows for node in order if node.chunked and rows]
+        self._chunk_rows = CHUNK_ELEMENTS // max([1, *widths])
+        whole = {slot for slot, node in enumerate(order) if not node.chunked}
+        shared = {slot for step in self._chunk_steps for slot in step.inputs} | {source for source, _ in self._cuts}
+        _schedule(self._steps, shared | set(self._outputs))
+        _schedule(self._chunk_steps, whole | set(self._outputs))
+
+    def _sources(self, node: _Node) -> list[_Node]:
+        expressions, var = self._expressions, node.var
+        if node.chunked:
+            cut = () if node.shape_only else self._chunked_inputs(var)
+            if not cut:
+                return [node._replace(chunked=False)]
+        elif node.shape_only or not expressions.mask(var) or ops.is_random(var):
+            return []
+        else:
+            cut = ()
+        shape_only = ops.reads_shape_only(var)
+        return [_Node(source, shape_only and not i, i in cut) for i, source in enumerate(expressions.inputs(var))]
+
+    def _chunked_inputs(self, var: Variable) -> Sequence[int]:
+        expressions, inputs = self._expressions, self._expressions.inputs(var)
+        if not inputs or ops.is_random(var):
+            return ()
+        if expressions.shape(var)[:1] == (self._rows,):
+            return ops.row_inputs(var, expressions.shape, self._rows or 0)
+        # Only the condition of a parameter check gets here; it holds if it holds on every chunk.
+        if ops.op_name(var) not in {"All", "MakeVector"}:
+            return ()
+        return [i for i, x in enumerate(inputs) if ops.op_name(x) in {"All", "MakeVector"} or self._is_long(x)]
+
+    def _is_long(self, var: Variable) -> bool:
+        return self._expressions.shape(var)[:1] == (self._rows,)
+
+    def _add(self, slot: int, node: _Node, sources: tuple[int, ...]) -> None:
+        expressions, var = self._expressions, node.var
+        flags = [self._batched[source] for source in sources]
+        self._batched[slot] = any(flags)
+        if node.chunked and self._sources(node) == [node._replace(chunked=False)]:
+            if self._is_long(var):
+                self._cuts.append((sources[0], slot))
+            else:
+                self._chunk_steps.append(_Step(lambda whole: whole, sources, slot, []))
+        elif sources:
+            (self._chunk_steps if node.chunked else self._steps).append(_Step(kernel(var, flags), sources, slot, []))
+        elif node.shape_only:
+            self._values[slot] = expressions.stand_in(var)
+        elif name := expressions.unknown(var):
+            self._batched[slot] = True
+            self._unknowns.append((slot, name))
+        else:
+            self._values[slot] = expressions.value(var)
+
+    def _start(self, state: Mapping[str, np.ndarray]) -> list[Any]:
+        values = self._values.copy()
+        for slot, name in self._unknowns:
+            values[slot] = state[name]
+        return values
+
+    def __call__(self, state: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        """The outputs at each value of the batch. Only for programs made without `rows`."""
+        [outputs] = self.chunks(state)
+        return outputs
+
+    def chunks(self, state: Mapping[str, np.ndarray]) -> Iterator[list[np.ndarray]]:
+        """The outputs for consecutive chunks of rows. Outputs that broadcast along the rows come whole each time."""
+        values = self._start(state)
+        _run(self._steps, values)
+        for rows in slices(self._rows, self._chunk_rows) if self._rows else [slice(None)]:
+            for source, slot in self._cuts:
+                values[slot] = values[source][:, rows] if self._batched[source] else values[source][rows]
+            _run(self._chunk_steps, values)
+            yield [values[slot] if self._batched[slot] else np.asarray(values[slot])[None] for slot in self._outputs]
+
+    def work(self, state: Mapping[str, np.ndarray]) -> int:
+        """Roughly how many array elements one value of the batch costs."""
+        values = self._start({name: value[:1] for name, value in state.items()})
+        _run([step._replace(last_uses=[]) for step in self._steps], values)
+        per_chunk = len(self._chunk_steps) * (self._rows or 0)
+        return per_chunk + sum(np.size(values[step.output]) for step in self._steps)
+
+
+def chunkable_rows(shape: ops.Shape) -> int | None:
+    """The `rows` to give a `Program` whose outputs have this shape: none if they are small."""
+    return shape[0] if shape and shape[0] > 1 and np.prod(shape) > CHUNK_ELEMENTS else None
+
+
+class Function:
+    """Computes expressions from one value of each given input, which may be data and may change shape.
+
+    Unlike `Program` it has no batch axis, and reads shapes afresh on each call.
+    """
+
+    def __init__(self, expressions: Expressions, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
+        given = [expressions.resolve(var) for var in inputs]
+        roots = [expressions.resolve(var) for var in outputs]
+        varying = set(given)
+        order = postorder([*given, *roots], lambda var: () if var in given else expressions.inputs(var))
+        slots = {var: slot for slot, var in enumerate(order)}
+        self._values: list[Any] = [None] * len(order)
+        self._steps = []
+        for var in order:
+            sources = [] if var in varying else expressions.inputs(var)
+            if varying.isdisjoint(sources):
+                continue
+            if expressions.mask(var) & STRAY:
+                raise NotConjugateError("an expression draws random numbers of its own")
+            varying.add(var)
+            for position, source in enumerate(sources):
+                if source not in varying and self._values[slots[source]] is None:
+                    shape_only = not position and ops.reads_shape_only(var) and expressions.mask(source)
+                    self._values[slots[source]] = (expressions.stand_in if shape_only else expressions.value)(source)
+            function = kernel(var, [False] * len(sources))
+            self._steps.append(_Step(function, tuple(slots[source] for source in sources), slots[var], []))
+        for var in set(roots) - varying:
+            self._values[slots[var]] = expressions.value(var)
+        self._inputs = [slots[var] for var in given]
+        self._outputs = [slots[var] for var in roots]
+        _schedule(self._steps, set(self._outputs))
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        """The outputs for these values of the inputs."""
+        values = self._values.copy()
+        for slot, value in zip(self._inputs, inputs, strict=True):
+            values[slot] = as_data(value)
+        _run(self._steps, values)
+        return [values[slot] for slot in self._outputs]

@@ -1,0 +1,115 @@
+"""Writes every Gaussian distribution as independent Normal residuals, so that one rule serves them all."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pymc_conjugate.graph import distributions, ops
+from pymc_conjugate.graph.expressions import Expressions
+from pymc_conjugate.graph.model import Factor
+from pymc_conjugate.numerics import LOG_2PI
+
+GAUSSIAN_PRIORS = frozenset({"Normal", "Flat", "Missing", "MvNormal", "ZeroSumNormal", "RandomWalk", "AR"})
+
+
+@dataclass(frozen=True, eq=False)
+class Residual:
+    """The log density `sum(weight * Normal(0, sigma).logpdf(deviation)) + sum(extra)`; the first three broadcast."""
+
+    deviation: Variable
+    sigma: Variable
+    weight: Variable | None = None
+    extra: Variable | None = None
+
+
+def residuals(expressions: Expressions, factor: Factor) -> list[Residual] | None:
+    """A factor's density as residuals, or None if it is not Gaussian."""
+    kind, params, value = factor.kind, factor.params, factor.value
+    if kind in {"Flat", "Missing"}:
+        return []
+    if kind == "Normal":
+        found = Residual(value - params["mu"], params["sigma"])
+    elif kind == "LogNormal":
+        deviation = pt.log(value) - params["mu"]
+        found = Residual(deviation, params["sigma"], extra=pt.second(deviation, -pt.log(value)))
+    elif kind == "MvNormal":
+        found = _whitened(expressions, value - params["mu"], params["cov"])
+    elif factor.weight is not None:
+        return None
+    elif kind == "ZeroSumNormal":
+        return [_zero_sum(expressions, factor)]
+    elif kind == "RandomWalk":
+        return _random_walk(expressions, factor)
+    elif kind == "AR":
+        return _autoregression(expressions, factor)
+    else:
+        return None
+    if factor.weight is None:
+        return [found]
+    weight = factor.weight[..., None] if kind == "MvNormal" else factor.weight
+    return [replace(found, weight=weight, extra=None if found.extra is None else weight * found.extra)]
+
+
+def precision_of(expressions: Expressions, cov: Variable) -> Variable | None:
+    """The matrix whose inverse `cov` is, if it was written that way."""
+    cov = expressions.resolve(cov)
+    while ops.op_name(cov) == "DimShuffle" and cov.owner.op.is_left_expand_dims:
+        cov = expressions.resolve(cov.owner.inputs[0])
+    return cov.owner.inputs[0] if ops.op_name(cov) == "MatrixInverse" else None
+
+
+def _whitened(expressions: Expressions, deviation: Variable, cov: Variable) -> Residual:
+    size = expressions.shape(cov)[-1]
+    # The mask tells the sparse algebra which entries are zero for every value of the covariance.
+    lower = np.tri(size)
+    if (precision := precision_of(expressions, cov)) is not None:
+        whitener = pt.linalg.cholesky(precision) * lower
+    else:
+        whitener = pt.linalg.solve_triangular(pt.linalg.cholesky(cov), np.eye(size), lower=True, b_ndim=2).mT * lower.T
+    white = (deviation[..., None, :] @ whitener)[..., 0, :]
+    log_scale = pt.log(pt.diagonal(whitener, axis1=-2, axis2=-1))
+    return Residual(white, pt.constant(1.0), extra=pt.second(white, log_scale))
+
+
+def zero_sum_axes(factor: Factor) -> int:
+    """How many trailing axes of the factor's variable sum to zero."""
+    return distributions.event_ndim(factor.rv) if factor.kind == "ZeroSumNormal" else 0
+
+
+def _zero_sum(expressions: Expressions, factor: Factor) -> Residual:
+    sigma, shape = factor.params["sigma"], expressions.shape(factor.value)
+    support = shape[len(shape) - zero_sum_axes(factor) :]
+    constrained = 1 - math.prod(length - 1 for length in support) / math.prod(support)
+    share = constrained * math.prod(shape) / expressions.size(sigma)
+    return Residual(factor.value, sigma, extra=share * (pt.log(sigma) + LOG_2PI / 2))
+
+
+def _joined(expressions: Expressions, name: str, parts: list[tuple[Variable, Variable]]) -> list[Residual] | None:
+    found = []
+    for dist, value in parts:
+        part = Factor.of(name, dist, value)
+        pieces = residuals(expressions, part) if part.kind in {"Normal", "MvNormal", "Flat"} else None
+        if pieces is None:
+            return None
+        found += pieces
+    return found
+
+
+def _random_walk(expressions: Expressions, factor: Factor) -> list[Residual] | None:
+    start, step = factor.params["init_dist"], factor.params["innovation_dist"]
+    path = pt.moveaxis(factor.value, -distributions.event_ndim(factor.rv), 0)
+    return _joined(expressions, factor.name, [(start, path[:1]), (step, path[1:] - path[:-1])])
+
+
+def _autoregression(expressions: Expressions, factor: Factor) -> list[Residual] | None:
+    op, rho, path = factor.rv.owner.op, factor.params["rho"], factor.value
+    order, first = op.ar_order, int(op.constant_term)
+    start = _joined(expressions, factor.name, [(factor.params["init_dist"], path[..., :order])])
+    if start is None:
+        return None
+    terms = [rho[..., first + lag - 1, None] * path[..., order - lag : -lag] for lag in range(1, order + 1)]
+    expected = pt.add(*terms, *[rho[..., 0, None]] * first)
+    return [*start, Residual(path[..., order:] - expected, factor.params["sigma"][..., None])]

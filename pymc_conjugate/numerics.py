@@ -1,0 +1,120 @@
+"""Array helpers that every layer shares."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import scipy
+from numpy.typing import ArrayLike
+
+type State = dict[str, np.ndarray]
+"""Values of variables by name, each with a leading batch axis; a batch of one broadcasts."""
+
+EPSILON = float(np.finfo(float).eps)
+TINY = float(np.finfo(float).tiny)
+LOG_2PI = math.log(2 * math.pi)
+
+_SMALL = 2048
+_lgamma = np.frompyfunc(math.lgamma, 1, 1)
+
+
+def gammaln(x: ArrayLike) -> np.ndarray:
+    """Log-gamma. Importing `scipy.special` takes longer than solving a small model, so small arrays avoid it."""
+    x = np.asarray(x, dtype=float)
+    if 0 < x.size <= _SMALL and x.min() > 0 and x.max() < 1e300:
+        return np.asarray(_lgamma(x), dtype=float)
+    return scipy.special.gammaln(x)
+
+
+def logsumexp(x: np.ndarray, axis: int = -1) -> np.ndarray:
+    """Log of a sum of exponentials, without the import or the per-call cost of SciPy's."""
+    top = np.max(x, axis=axis, keepdims=True)
+    top = np.where(np.isfinite(top), top, 0.0)
+    with np.errstate(divide="ignore"):
+        return np.log(np.exp(x - top).sum(axis=axis)) + np.squeeze(top, axis)
+
+
+def total(x: np.ndarray) -> np.ndarray:
+    """Sum over everything but the batch axis."""
+    return x.sum(axis=tuple(range(1, x.ndim)), dtype=float)
+
+
+def aligned(x: np.ndarray, ndim: int) -> np.ndarray:
+    """`x` with `ndim` axes after its batch axis, so that it broadcasts as it would without the batch."""
+    return x.reshape(len(x), *(1,) * (ndim + 1 - x.ndim), *x.shape[1:])
+
+
+def batch_size(state: Mapping[str, np.ndarray]) -> int:
+    """The length of a state's batch axis."""
+    return max((len(value) for value in state.values()), default=1)
+
+
+def select(state: Mapping[str, np.ndarray], rows: slice | np.ndarray) -> State:
+    """Part of a state's batch."""
+    return {name: value if len(value) == 1 else value[rows] for name, value in state.items()}
+
+
+def slices(length: int, step: float) -> Iterator[slice]:
+    """Consecutive slices of about `step` items that cover `length`."""
+    step = max(int(step), 1)
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
+
+def compact(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct non-negative integer keys and each key's place among them, in linear time where possible."""
+    if keys.size and keys.max() < 8 * keys.size + 1024:
+        present = np.bincount(keys) > 0
+        return np.flatnonzero(present), (np.cumsum(present) - 1)[keys]
+    return np.unique(keys, return_inverse=True)
+
+
+def distinct_rows(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For rows made of equally long columns: one position of each distinct row, and each row's place among those."""
+    place = np.zeros(len(columns[0]), dtype=np.int64)
+    count = min(len(place), 1)
+    for column in columns:
+        values, codes = np.unique(column, return_inverse=True) if column.dtype.kind == "f" else compact(column)
+        keys, place = compact(place * len(values) + codes)
+        count = len(keys)
+    first = np.empty(count, dtype=np.int64)
+    first[place] = np.arange(len(place))
+    return first, place
+
+
+def ramps(counts: np.ndarray) -> np.ndarray:
+    """0 to count - 1 for each count, joined."""
+    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+def cholesky(matrices: np.ndarray) -> np.ndarray:
+    """Lower Cholesky factors of a stack of matrices; NaN for those that are not positive definite."""
+    try:
+        return np.linalg.cholesky(matrices)
+    except np.linalg.LinAlgError:
+        if matrices.ndim == 2:
+            return np.full(matrices.shape, np.nan)
+        if len(matrices) == 1:
+            return cholesky(matrices[0])[None]
+        return np.concatenate([cholesky(half) for half in np.array_split(matrices, 2)])
+
+
+def pareto_k(log_weights: np.ndarray) -> float:
+    """The shape of the importance weights' upper tail, by Zhang and Stephens's (2009) estimator.
+
+    Above 0.7 the proposal's tails are too light. ArviZ has this too, but takes longer to import than most runs.
+    """
+    ordered = np.sort(log_weights[np.isfinite(log_weights)])
+    size = int(min(len(ordered) / 5, 3 * math.sqrt(len(ordered))))
+    if size < 5:
+        return math.inf
+    weights = np.exp(ordered[-size - 1 :] - ordered[-1])
+    excess = weights[1:] - weights[0]
+    quartile = excess[int(size / 4 + 0.5) - 1]
+    if quartile <= TINY:
+        return 0.0 if weights[0] > 0.5 else math.inf
+    points = 30 + int(math.sqrt(size))
+    rates = 1 / excess[-1] + (1 - np.sqrt(points / (np.arange(points) + 0.5))) / (3 * quartile)
+    shapes = np.log1p(-rates[:, None] * excess).mean(axis=1)
+    profile = size * (np.log(-rates / shapes) - shapes - 1)
+    shape = np.log1p(-(rates @ np.exp(profile - logsumexp(profile))) * excess).mean()
+    return float((size * shape + 5) / (size + 10))

@@ -1,0 +1,1 @@
+"""Finds conjugate blocks, checks them against the model and picks a route."""

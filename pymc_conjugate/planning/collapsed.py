@@ -1,0 +1,73 @@
+"""Plans the collapsed route: integrate the blocks out, and sample the continuous latents that remain."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.graph.density import Unconstrained
+from pymc_conjugate.numerics import State, select
+from pymc_conjugate.planning.marginal import Marginal
+from pymc_conjugate.planning.route import Route, listed
+from pymc_conjugate.planning.structure import Structure
+
+MOST_HYPERPARAMETERS = 20
+"""With more unconstrained numbers than this, an independence proposal seldom fits."""
+
+# In units of array elements, as `work` counts: what NUTS spends on compiling, and on one row of a child, for each
+# evaluation that the collapsed route makes. Both allow for its lower effective sample size.
+_NUTS_FIXED_WORK = 4_000_000
+_NUTS_WORK_PER_ROW = 600
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Collapsed(Route):
+    """A marginal model, with unconstrained coordinates for the latents that remain."""
+
+    engine = "collapsed"
+    marginal: Marginal
+    space: Unconstrained
+    work: int
+
+
+def valid_state(marginal: Marginal, space: Unconstrained, rng: np.random.Generator) -> State:
+    """A few values of the remaining latents at which the marginal density is finite and accurate."""
+    for spread, count in ((0.3, 3), (2.0, 16), (10.0, 32)):
+        state, _ = space.constrain(spread * rng.standard_normal((count, space.size)))
+        marginal.recentre(state)
+        if (is_valid := np.isfinite(marginal.log_density(state))).any():
+            return select(state, np.flatnonzero(is_valid))
+    raise NotConjugateError(f"no values of {listed(marginal.rest)} were found at which the density is finite")
+
+
+def plan(structure: Structure, *, forced: bool) -> Collapsed:
+    """The collapsed model, or `NotConjugateError` if there is none or, unless forced, if NUTS should be faster."""
+    graph, chosen = structure.graph, structure.independent()
+    reasons = structure.left_over(chosen)
+    if not chosen:
+        raise NotConjugateError(reasons)
+    if discrete := [name for name in reasons if graph.latents[name].discrete]:
+        raise NotConjugateError(f"discrete variables would remain: {listed(discrete)}")
+    if not reasons:
+        raise NotConjugateError("nothing would remain to sample")
+    integrated, remaining = sum(candidate.size for candidate in chosen), graph.size(*reasons)
+    if not forced and remaining > max(MOST_HYPERPARAMETERS, 2 * integrated):
+        raise NotConjugateError(f"only {integrated:,} of {integrated + remaining:,} unknowns would integrate out")
+    marginal = Marginal(graph, [candidate.build() for candidate in chosen])
+    space, rng = Unconstrained(graph, marginal.rest), np.random.default_rng(0)
+    state = valid_state(marginal, space, rng)
+    work, rows = marginal.work(state), sum(int(np.prod(graph.rows(factor))) for factor in graph.factors.values())
+    if not forced and work > _NUTS_FIXED_WORK + _NUTS_WORK_PER_ROW * (rows + integrated):
+        raise NotConjugateError(f"each draw would cost about {work:.0e} operations, more than NUTS needs")
+    marginal.verify(state, rng)
+    names = [name for candidate in chosen for name in candidate.names]
+    treatments = {name: f"integrated out ({c.family}), then drawn exactly" for c in chosen for name in c.names}
+    return Collapsed(
+        method="collapsed",
+        summary=f"integrating out {listed(names)} and sampling {listed(marginal.rest)}",
+        treatments=treatments | dict.fromkeys(marginal.rest, "sampled from its marginal posterior"),
+        reasons=reasons,
+        marginal=marginal,
+        space=space,
+        work=work,
+    )

@@ -1,0 +1,34 @@
+"""What a planner hands to an engine."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Route:
+    """One way to sample a graph. Each planner subclasses this with what its engine needs.
+
+    Attributes
+    ----------
+    engine
+        The module in `engines` whose `sample(route, options)` runs it.
+    method
+        The public name of the route.
+    summary
+        One clause for the log, such as "closed form for p".
+    treatments
+        What happens to each latent, in a few words.
+    reasons
+        Why a latent has no closed form, for those that have none.
+    """
+
+    engine: ClassVar[str]
+    method: str
+    summary: str
+    treatments: dict[str, str]
+    reasons: dict[str, str]
+
+
+def listed(names: list[str], most: int = 6) -> str:
+    """Names for a message, cut short if there are many."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

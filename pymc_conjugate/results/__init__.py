@@ -1,0 +1,1 @@
+"""What users get back: posteriors, trees, comparisons and plots."""

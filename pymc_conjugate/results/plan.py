@@ -1,0 +1,95 @@
+"""What `explain` returns, and how it prints."""
+
+import html
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pymc_conjugate.planning.route import listed
+from pymc_conjugate.text import printable
+
+_HEADER = ("variable", "treatment", "Markov blanket", "why not a closed form")
+_WIDTHS = (24, 26, 22, 42)
+
+
+@dataclass(frozen=True)
+class VariablePlan:
+    """What happens to one free variable.
+
+    Attributes
+    ----------
+    treatment : str
+        How it is solved or sampled.
+    blanket : tuple of str
+        Its Markov blanket: its parents, its children and their other parents.
+    reason : str or None
+        Why it has no closed form, if it has none.
+    """
+
+    treatment: str
+    blanket: tuple[str, ...]
+    reason: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """The route that `sample` would take. It prints as a table, in a terminal and in a notebook.
+
+    Attributes
+    ----------
+    method : str
+        ``"exact"``, ``"collapsed"``, ``"gibbs"``, ``"laplace"`` or ``"pymc"``.
+    summary : str
+        The route in one clause.
+    variables : dict of str to VariablePlan
+        Each free variable's treatment, Markov blanket and reason; also ``plan[name]``.
+    notes : tuple of str
+        Why better routes were passed over, and advice.
+
+    Examples
+    --------
+    >>> plan = pmc.explain(model)
+    >>> plan.method, plan["sigma"].reason
+    """
+
+    method: str
+    summary: str
+    variables: Mapping[str, VariablePlan]
+    notes: tuple[str, ...] = ()
+
+    def __getitem__(self, name: str) -> VariablePlan:
+        return self.variables[name]
+
+    def _rows(self) -> list[list[str]]:
+        rows = [[name, v.treatment, listed(list(v.blanket)), v.reason or ""] for name, v in self.variables.items()]
+        columns = len(_HEADER) - (not any(row[-1] for row in rows))
+        return [[printable(cell) for cell in row[:columns]] for row in [_HEADER, *rows]]
+
+    def _heading(self) -> str:
+        return printable(f"Route: {self.method} ({self.summary})")
+
+    def __repr__(self) -> str:
+        wrapped = [
+            [textwrap.wrap(cell, most) or [""] for cell, most in zip(row, _WIDTHS, strict=False)]
+            for row in self._rows()
+        ]
+        widths = [max(len(line) for cell in column for line in cell) for column in zip(*wrapped, strict=True)]
+        wrapped.insert(1, [["-" * width] for width in widths])
+        table = [
+            "  ".join("".join(cell[i : i + 1]).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+            for row in wrapped
+            for i in range(max(map(len, row)))
+        ]
+        notes = [textwrap.fill(printable(note), 118) for note in self.notes]
+        return "\n".join([self._heading(), "", *table, *([""] if notes else []), *notes])
+
+    def _repr_html_(self) -> str:
+        def line(row: list[str], tag: str) -> str:
+            cells = "".join(f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>' for cell in row)
+            return f"<tr>{cells}</tr>"
+
+        header, *rows = self._rows()
+        table = f"<table><thead>{line(header, 'th')}</thead><tbody>{''.join(line(row, 'td') for row in rows)}</tbody></table>"
+        notes = "".join(f"<p>{html.escape(printable(note))}</p>" for note in self.notes)
+        # The classes keep a notebook from typesetting names that hold dollar signs.
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(self._heading())}</b></p>{table}{notes}</div>'

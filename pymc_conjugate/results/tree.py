@@ -1,0 +1,161 @@
+"""Builds the DataTree that `pm.sample` would return."""
+
+import datetime
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants
+from pytensor.graph.basic import Variable
+
+from pymc_conjugate.errors import BadInputError, NotConjugateError
+from pymc_conjugate.graph import ops
+from pymc_conjugate.graph.model import ModelGraph
+from pymc_conjugate.graph.program import Function, Program
+from pymc_conjugate.numerics import State, select, slices
+
+_BATCH_ELEMENTS = 1 << 22
+
+
+class Labels:
+    """Names the axes of a model's variables, as ArviZ would."""
+
+    def __init__(self, graph: ModelGraph, coords: Mapping | None = None, dims: Mapping | None = None) -> None:
+        self._coords, self._dims = coords_and_dims_for_inferencedata(graph.model)
+        self._coords.update(coords or {})
+        self._dims.update(dims or {})
+
+    def dims(self, name: str, ndim: int) -> list[str]:
+        """The names of a variable's axes."""
+        given = [*self._dims.get(name, ()), *[None] * ndim][:ndim]
+        numbers = iter(range(ndim))
+        return [f"{name}_dim_{next(numbers)}" if dim is None else dim for dim in given]
+
+    def dataset(self, arrays: Mapping[str, np.ndarray], leading: tuple[str, ...] = ()) -> xr.Dataset:
+        """The arrays with their dims and coords, after the `leading` axes."""
+        variables = {name: ((*leading, *self.dims(name, x.ndim - len(leading))), x) for name, x in arrays.items()}
+        lengths = {dim: n for dims, x in variables.values() for dim, n in zip(dims, x.shape, strict=True)}
+        coords = {dim: self._coords[dim] if dim in self._coords else np.arange(n) for dim, n in lengths.items()}
+        return xr.Dataset(variables, coords)
+
+    def array(self, name: str, values: np.ndarray) -> xr.DataArray:
+        """Values in the shape of a variable, labelled like it."""
+        return self.dataset({name: values})[name]
+
+
+def stored_variables(graph: ModelGraph, var_names: Iterable[str] | None) -> dict[str, Variable]:
+    """The latents and Deterministics that the posterior group should hold."""
+    found = {name: latent.var for name, latent in graph.latents.items()} | dict(graph.deterministics)
+    if var_names is None:
+        return found
+    names = [var_names] if isinstance(var_names, str) else list(var_names)
+    if unknown := [name for name in names if name not in found]:
+        raise BadInputError(f"var_names holds {', '.join(map(str, unknown))}: not a free variable or a Deterministic.")
+    return {name: var for name, var in found.items() if name in names}
+
+
+def require_memory(graph: ModelGraph, variables: Mapping[str, Variable], size: int) -> None:
+    """Raise `MemoryError` now if `size` draws of the variables cannot fit in this machine's memory."""
+    needs = {}
+    for name, var in variables.items():
+        try:
+            needs[name] = 8 * size * graph.expressions.size(var)
+        except NotConjugateError:
+            continue
+    if sum(needs.values()) < 1 << 30:
+        return
+    import psutil
+
+    if sum(needs.values()) > (installed := psutil.virtual_memory().total):
+        largest = max(needs, key=needs.__getitem__)
+        raise MemoryError(
+            f"{size:,} draws need {sum(needs.values()) / 1e9:,.0f} GB, of which {needs[largest] / 1e9:,.0f} GB for"
+            f" {largest!r}, but this machine has {installed / 1e9:,.0f} GB. Ask for fewer draws, or for less with var_names."
+        )
+
+
+def _evaluate(graph: ModelGraph, outputs: Mapping[str, Variable], state: State, size: int) -> State:
+    """Expressions at each draw."""
+    expressions, found = graph.expressions, {}
+    try:
+        program = Program(expressions, list(outputs.values()))
+        step = _BATCH_ELEMENTS / max(program.work(state), 1)
+        for part in slices(size, step):
+            for name, values in zip(outputs, program(select(state, part)), strict=True):
+                if name not in found:
+                    found[name] = np.empty((size, *values.shape[1:]), values.dtype)
+                found[name][part] = values
+    except NotConjugateError:
+        # Some intermediate shape depends on the draw, so each is computed alone.
+        function = Function(expressions, [graph.latents[name].var for name in state], list(outputs.values()))
+        rows = [function(*(values[i, ...] for values in state.values())) for i in range(size)]
+        found = dict(zip(outputs, map(np.stack, zip(*rows, strict=True)), strict=True))
+    return found
+
+
+def _attrs(*, sampled: bool) -> dict[str, Any]:
+    return {
+        "created_at": datetime.datetime.now(datetime.UTC).isoformat(),
+        "creation_library": "pymc_conjugate",
+        "creation_library_language": "Python",
+        "inference_library": "pymc",
+        "inference_library_version": pm.__version__,
+        "sample_dims": ["chain", "draw"] if sampled else [],
+    }
+
+
+def data_groups(graph: ModelGraph) -> dict[str, State]:
+    """The observed and constant data, as the model held them when it was read."""
+    model, expressions = graph.model, graph.expressions
+
+    def stored(var: Variable) -> np.ndarray:
+        while ops.op_name(var) == "MinibatchOp":
+            var = var.owner.inputs[var.index]
+        value = expressions.value(var)
+        return value.toarray() if hasattr(value, "toarray") else np.atleast_1d(np.asarray(value, dtype=var.dtype))
+
+    observed = {rv.name: stored(model.rvs_to_values[rv]) for rv in model.observed_RVs}
+    constant = {name: stored(model[name]) for name in find_constants(model)}
+    scalars = {name: values.reshape(()) for name, values in constant.items() if not model[name].ndim}
+    return {"observed_data": observed, "constant_data": constant | scalars}
+
+
+def build_tree(
+    graph: ModelGraph,
+    draws: Mapping[str, np.ndarray],
+    *,
+    method: str,
+    stats: Mapping[str, np.ndarray] | None = None,
+    var_names: Collection[str] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    labels: Labels | None = None,
+    transformed: bool = False,
+) -> xr.DataTree:
+    """The tree for draws of the latents, given as (chain, draw, ...), with Deterministics and the data.
+
+    `transformed` adds each latent's unconstrained values under PyMC's names for them.
+    """
+    labels, stats = labels or Labels(graph), dict(stats or {})
+    chains, length = next(iter({**draws, **stats}.values())).shape[:2]
+    state = {name: values.reshape(chains * length, *values.shape[2:]) for name, values in draws.items()}
+    variables = stored_variables(graph, var_names)
+    for name in [name for name in variables if transformed and name in graph.latents]:
+        rv = graph.latents[name].var
+        if (transform := graph.model.rvs_to_transforms.get(rv)) is not None:
+            variables[graph.model.rvs_to_values[rv].name] = transform.forward(rv, *rv.owner.inputs)
+    if derived := {name: var for name, var in variables.items() if name not in state}:
+        state |= _evaluate(graph, derived, state, chains * length)
+    posterior = {
+        name: state[name].reshape(chains, length, *state[name].shape[1:]).astype(var.dtype, copy=False)
+        for name, var in variables.items()
+    }
+    stats.setdefault("diverging", np.zeros((chains, length), dtype=bool))
+    sampled = {"posterior": posterior, "sample_stats": stats}
+    groups = {name: labels.dataset(arrays, ("chain", "draw")) for name, arrays in sampled.items()}
+    groups |= {name: labels.dataset(arrays) for name, arrays in data_groups(graph).items() if arrays}
+    for name, group in groups.items():
+        group.attrs = _attrs(sampled=name in sampled)
+    groups["posterior"].attrs |= {"conjugate_method": method, **(attrs or {})}
+    return xr.DataTree.from_dict(groups)
