@@ -1,0 +1,126 @@
+"""What `fit` returns."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from pymc.util import RandomState, get_random_generator
+
+from pymc_conjugate.graph.model import ModelGraph
+from pymc_conjugate.numerics import State
+from pymc_conjugate.results.empirical import EmpiricalMarginal
+from pymc_conjugate.results.posterior import Posterior, summarise
+from pymc_conjugate.results.tree import build_tree, require_memory, stored_variables
+
+_MARGINAL_DRAWS = 20_000
+_MARGINAL_NUMBERS = 20_000_000
+
+
+class Family(Protocol):
+    """A fitted variational distribution q over a model's free variables. Each variational engine provides one."""
+
+    def draw(self, size: int, rng: np.random.Generator) -> State:
+        """Independent joint draws of the free variables."""
+
+    def log_weights(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        """log p(x, data) - log q(x) at independent draws x."""
+
+    def marginal(self, name: str) -> Any | None:
+        """A free variable's elementwise marginals as a frozen distribution, or None if they have no closed form."""
+
+
+@dataclass(frozen=True, eq=False)
+class VariationalPosterior:
+    """Gives a `Family` the methods that it shares with `Posterior`."""
+
+    graph: ModelGraph
+    family: Family
+    method: str
+
+    def marginal(self, name: str) -> Any:
+        if name not in self.graph.latents:
+            raise KeyError(f"{name!r} is not a free variable; the model has {list(self.graph.latents)}")
+        return self.family.marginal(name) or EmpiricalMarginal(self._draws[name])
+
+    def summary(self) -> pd.DataFrame:
+        return summarise({name: self.marginal(name) for name in self.graph.latents}, self.graph)
+
+    def sample(self, draws: int, *, chains: int, random_seed: RandomState) -> xr.DataTree:
+        if min(draws, chains) < 1:
+            raise ValueError(f"draws and chains must be at least 1, not {draws} and {chains}.")
+        require_memory(self.graph, stored_variables(self.graph, None), chains * draws)
+        state = self.family.draw(chains * draws, get_random_generator(random_seed))
+        by_chain = {name: value.reshape(chains, draws, *value.shape[1:]) for name, value in state.items()}
+        return build_tree(self.graph, by_chain, method=self.method)
+
+    @cached_property
+    def _draws(self) -> State:
+        size = np.clip(_MARGINAL_NUMBERS // self.graph.size(*self.graph.latents), 1000, _MARGINAL_DRAWS)
+        return self.family.draw(int(size), np.random.default_rng(0))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Approximation:
+    """A distribution fitted to the posterior by `fit`.
+
+    Attributes
+    ----------
+    method : str
+        The method that ran; "exact" where this is the posterior itself.
+    elbo : numpy.ndarray
+        The evidence lower bound after each step. For "exact", the log evidence alone, or nothing where the model
+        has none.
+    converged : bool
+        Whether the method reached its optimum. That optimum may still be far from the posterior: see `pareto_k`.
+    pareto_k : float
+        The tail shape of the ratio of the posterior to the approximation. Below 0.5 is good; above 0.7 the
+        approximation is too narrow somewhere. It cannot reveal a mode that the fit missed.
+
+    Examples
+    --------
+    >>> approximation = pmc.fit("advi", model=model)
+    >>> approximation.converged, approximation.pareto_k < 0.7
+    (True, True)
+    """
+
+    method: str
+    elbo: np.ndarray
+    converged: bool
+    pareto_k: float
+    _posterior: Posterior | VariationalPosterior
+
+    def marginal(self, name: str) -> Any:
+        """A free variable's elementwise marginals, with the interface of a frozen `scipy.stats` distribution.
+
+        Marginals without a closed form are estimated from up to 20,000 draws.
+
+        Examples
+        --------
+        >>> approximation.marginal("mu").interval(0.9)
+        """
+        return self._posterior.marginal(name)
+
+    def summary(self) -> pd.DataFrame:
+        """The mean, sd and credible interval of each element, like `arviz.summary(kind="stats")`.
+
+        Examples
+        --------
+        >>> approximation.summary().loc["mu", "sd"]
+        """
+        return self._posterior.summary()
+
+    def sample(self, draws: int = 1000, *, chains: int = 4, random_seed: RandomState = None) -> xr.DataTree:
+        """Independent draws, as the DataTree that `pymc.sample` would give.
+
+        Examples
+        --------
+        >>> tree = approximation.sample(500, random_seed=1)
+        """
+        return self._posterior.sample(draws, chains=chains, random_seed=random_seed)
+
+    def __repr__(self) -> str:
+        elbo = f", elbo={self.elbo[-1]:.2f}" if len(self.elbo) else ""
+        return f"Approximation(method={self.method!r}, converged={self.converged}{elbo}, pareto_k={self.pareto_k:.2f})"
