@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import pymc as pm
 from pymc.model.core import BaseModel
 from pymc.step_methods import STEP_METHODS
 from pymc.step_methods.compound import Competence
-from xarray import DataTree
+from xarray import DataArray, DataTree
 
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.planning.route import listed
@@ -49,5 +50,5 @@ def sample(model: BaseModel, method: str, keywords: dict[str, Any]) -> DataTree:
         stats = result["sample_stats"]
         if "diverging" not in stats:
             sizes = result["posterior"].sizes
-            stats["diverging"] = (("chain", "draw"), [[False] * sizes["draw"]] * sizes["chain"])
+            stats["diverging"] = DataArray(np.zeros((sizes["chain"], sizes["draw"]), bool), dims=("chain", "draw"))
     return result
