@@ -88,6 +88,17 @@ def test_without_a_closed_form_the_best_sampler_is_the_reference():
     assert table.loc["advi", "ks_distance"] == pytest.approx(distance, abs=1 / 600 + 1e-9)
 
 
+def test_a_discrete_variable_skips_gradient_methods_and_is_plotted_by_frequency():
+    with pm.Model():
+        pm.Weibull("y", 1 + pm.Bernoulli("z", 0.3), pm.LogNormal("scale"), observed=1.0)
+        comparison = pmc.compare_methods(var_names="z", **OPTIONS)
+
+    assert {"nuts", "advi"} <= set(comparison.skipped)
+    for line, tree in zip(comparison.plot().axes[0].lines, comparison.trees.values(), strict=True):
+        share = float(tree.posterior["z"].mean())
+        np.testing.assert_allclose(line.get_xydata(), [[0, 1 - share], [1, share]])
+
+
 def test_a_named_method_that_does_not_apply_raises():
     with pm.Model() as model:
         pm.Weibull("y", pm.HalfNormal("shape"), 1, observed=1.0)

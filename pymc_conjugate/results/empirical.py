@@ -52,7 +52,11 @@ class EmpiricalMarginal:
         """Return ArviZ's kernel density estimate."""
         from arviz_stats.base import array_stats
 
-        return self._each(lambda draws, at: np.interp(at, *array_stats.kde(draws)[:2], left=0, right=0), x)
+        def estimate(draws: np.ndarray, at: np.ndarray) -> np.ndarray:
+            grid, heights, _ = array_stats.kde(draws)
+            return np.interp(at, grid, heights, left=0, right=0)
+
+        return self._each(estimate, x)
 
     def logpdf(self, x: ArrayLike) -> np.ndarray:
         with np.errstate(divide="ignore"):

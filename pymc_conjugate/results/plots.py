@@ -4,6 +4,7 @@ import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import arviz_plots
@@ -14,10 +15,22 @@ from arviz_base.labels import MapLabeller
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import AutoLocator
 
 from pymc_conjugate.text import plot_label
 
 _EXACT_STYLE: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1.2}
+_CHAIN_PLOTS: dict[str, tuple[Any, str, dict[str, Any]]] = {
+    "trace": (arviz_plots.plot_trace, "draw", {"trace": {"width": 0.5, "alpha": 0.7}}),
+    # Its test and its band both flag sound Metropolis chains, and pass two chains that plainly differ.
+    "rank": (
+        partial(arviz_plots.plot_rank, method="envelope", thin=False),
+        "fractional rank",
+        {"credible_interval": False},
+    ),
+    # Its band is sized by the number of lags, not of draws.
+    "autocorr": (arviz_plots.plot_autocorr, "lag", {"credible_interval": False}),
+}
 
 
 class _Element(NamedTuple):
@@ -33,7 +46,7 @@ class Elements:
     """
 
     def __init__(self, trees: Mapping[str, xr.DataTree], names: Sequence[str], most: int) -> None:
-        first = next(iter(trees.values()))["posterior"]
+        first = next(iter(trees.values()))["posterior"].dataset
         if unknown := [name for name in names if name not in first.data_vars]:
             raise KeyError(f"{unknown[0]!r} is not in the posterior, which has {list(first.data_vars)}")
         if most < 1:
@@ -104,13 +117,30 @@ def plot_density(elements: Elements, exact_marginals: Mapping[str, Any]) -> Figu
         col_wrap=columns,
         figure_kwargs=_size(4 + 3 * columns, 1.2 + 2.6 * rows),
     )
-    legend = elements.legend_lines()
+    for key, draws in elements.draws.items():
+        if draws.dtype.kind != "f" or draws.min() == draws.max():
+            _redraw_as_frequencies(collection.get_target(key, {}), draws, elements.colors)
     curves = [
         _draw_exact(collection.get_target(key, {}), exact_marginals[element.name], element, elements.draws[key])
         for key, element in elements.chosen.items()
         if element.name in exact_marginals
     ]
-    return elements.finish(collection, legend + curves[:1])
+    return elements.finish(collection, elements.legend_lines() + curves[:1])
+
+
+def _redraw_as_frequencies(axes: Axes, draws: xr.DataArray, colors: Sequence[str]) -> None:
+    """ArviZ's histogram merges the two highest values, which leaves nothing of a binary variable."""
+    for line in list(axes.lines):
+        line.remove()
+    for by_chain, color in zip(draws.to_numpy(), colors, strict=True):
+        values, counts = np.unique(by_chain, return_counts=True)
+        axes.plot(values, counts / by_chain.size, color=color, marker="o", linestyle=":")
+    axes.relim()
+    axes.autoscale()
+    axes.set_ylim(bottom=0)
+    axes.yaxis.set_major_locator(AutoLocator())
+    axes.spines["left"].set_visible(True)
+    axes.locator_params(axis="x", integer=True)
 
 
 def _draw_exact(axes: Axes, marginal: Any, element: _Element, draws: xr.DataArray) -> Line2D:
@@ -122,22 +152,25 @@ def _draw_exact(axes: Axes, marginal: Any, element: _Element, draws: xr.DataArra
     # A density with a pole at the edge of its support would flatten every other curve.
     bottom, top = axes.get_ylim()
     axes.set_ylim(min(bottom, 0), np.clip(1.05 * np.nanmax(heights), top, 2 * top))
-    marks = {} if continuous else {"marker": "o", "markersize": 4, "linestyle": "none"}
+    marks: dict[str, Any] = {} if continuous else {"marker": "o", "markersize": 4, "linestyle": "none"}
     return axes.plot(grid, heights, label="closed form", **_EXACT_STYLE | marks)[0]
 
 
 def plot_forest(elements: Elements) -> Figure:
-    """Each method's point estimate and credible intervals of each element."""
+    """Each method's median and credible intervals of each element."""
     height = 1.5 + 0.2 * len(elements.chosen) * (len(elements.methods) + 1)
     with _without_arviz_deprecations():
         collection = arviz_plots.plot_forest(
             elements.draws,
             combined=True,
+            point_estimate="median",
             backend="matplotlib",
             labeller=elements.labeller,
             color=elements.colors,
             figure_kwargs=_size(8, height),
         )
+    for axes in collection.get_viz("figure").axes:
+        axes.margins(y=0.3 / height)
     return elements.finish(collection, elements.legend_lines())
 
 
@@ -155,10 +188,8 @@ def plot_chains(elements: Elements, kind: str) -> Figure:
         backend="matplotlib",
         figure_kwargs=_size(1.5 + 2.8 * len(elements.methods), 1.2 + 1.8 * len(elements.chosen)) | shared,
     )
-    plot = {"trace": arviz_plots.plot_trace, "rank": arviz_plots.plot_rank, "autocorr": arviz_plots.plot_autocorr}[kind]
-    visuals: dict[str, Any] = {"title": False, "xlabel": False}
-    if kind == "trace":
-        visuals["trace"] = {"width": 0.5, "alpha": 0.7}
+    plot, xlabel, visuals = _CHAIN_PLOTS[kind]
+    visuals = {"title": False, "xlabel": False, **visuals}
     with _without_arviz_deprecations():
         plot(xr.DataTree.from_dict({"posterior": draws}), plot_collection=collection, visuals=visuals)
     keys = list(elements.chosen)
@@ -166,7 +197,6 @@ def plot_chains(elements: Elements, kind: str) -> Figure:
         collection.get_target(key, {"method": elements.methods[0]}).set_ylabel(element.label)
     for method in elements.methods:
         collection.get_target(keys[0], {"method": method}).set_title(method)
-        xlabel = {"trace": "draw", "rank": "fractional rank", "autocorr": "lag"}[kind]
         collection.get_target(keys[-1], {"method": method}).set_xlabel(xlabel)
     return elements.finish(collection)
 
@@ -180,13 +210,14 @@ def plot_elbo(histories: Mapping[str, np.ndarray], log_evidence: float | None) -
         axes.plot(np.arange(1, len(elbo) + 1), elbo, marker=".", label=method)
     ends = [elbo[-1] for elbo in histories.values()]
     if log_evidence is not None:
-        ends.append(axes.axhline(log_evidence, label="log evidence", **_EXACT_STYLE).get_ydata()[0])
+        axes.axhline(log_evidence, label="log evidence", **_EXACT_STYLE)
+        ends.append(log_evidence)
     # The first steps can lie millions below the last, and would hide the approach.
     depth = max(20.0, 3 * np.ptp(ends))
     if axes.get_ylim()[0] < max(ends) - depth:
         axes.set_ylim(max(ends) - depth, max(ends) + depth / 10)
     axes.set(xlabel="step", ylabel="ELBO")
-    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.locator_params(axis="x", integer=True)
     axes.ticklabel_format(useOffset=False)
     axes.legend(frameon=False)
     return figure
