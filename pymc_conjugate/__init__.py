@@ -4,17 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pymc_conjugate.comparing import compare_methods
-    from pymc_conjugate.errors import NotConjugateError
-    from pymc_conjugate.evidence import BayesFactor, Evidence, bayes_factor, log_evidence
-    from pymc_conjugate.explaining import explain
-    from pymc_conjugate.fitting import fit
-    from pymc_conjugate.results.approximation import Approximation
-    from pymc_conjugate.results.comparison import Comparison
-    from pymc_conjugate.results.plan import Plan
-    from pymc_conjugate.results.posterior import Posterior
-    from pymc_conjugate.sampling import sample
-    from pymc_conjugate.solving import solve
+    from pymc_conjugate.comparing import compare_methods as compare_methods
+    from pymc_conjugate.errors import NotConjugateError as NotConjugateError
+    from pymc_conjugate.evidence import BayesFactor as BayesFactor
+    from pymc_conjugate.evidence import Evidence as Evidence
+    from pymc_conjugate.evidence import bayes_factor as bayes_factor
+    from pymc_conjugate.evidence import log_evidence as log_evidence
+    from pymc_conjugate.explaining import explain as explain
+    from pymc_conjugate.fitting import fit as fit
+    from pymc_conjugate.results.approximation import Approximation as Approximation
+    from pymc_conjugate.results.comparison import Comparison as Comparison
+    from pymc_conjugate.results.plan import Plan as Plan
+    from pymc_conjugate.results.posterior import Posterior as Posterior
+    from pymc_conjugate.sampling import sample as sample
+    from pymc_conjugate.solving import solve as solve
 
 # Imported on first use, because importing everything would take longer than most models take to sample.
 _HOMES = {

@@ -18,9 +18,14 @@ _SMALL = 2048
 _lgamma = np.frompyfunc(math.lgamma, 1, 1)
 
 
+def floats(x: ArrayLike) -> np.ndarray:
+    """`x` in double precision. Array look-alikes stay what they are, so that the same formulas can build a graph."""
+    return x.astype(float, copy=False) if hasattr(x, "astype") else np.asarray(x, dtype=float)
+
+
 def gammaln(x: ArrayLike) -> np.ndarray:
     """Log-gamma. Importing `scipy.special` takes longer than solving a small model, so small arrays avoid it."""
-    x = np.asarray(x, dtype=float)
+    x = floats(x)
     if 0 < x.size <= _SMALL and x.min() > 0 and x.max() < 1e300:
         return np.asarray(_lgamma(x), dtype=float)
     return scipy.special.gammaln(x)

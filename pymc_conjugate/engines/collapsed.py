@@ -11,7 +11,7 @@ from pymc_conjugate.engines.hyperparameters import Target
 from pymc_conjugate.engines.independence import importance_estimate, run_chains
 from pymc_conjugate.engines.options import Draws, Options
 from pymc_conjugate.errors import NotConjugateError
-from pymc_conjugate.numerics import State, pareto_k, select
+from pymc_conjugate.numerics import State, select
 from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS, Collapsed
 from pymc_conjugate.planning.marginal import Marginal
 
@@ -44,18 +44,14 @@ def sample(route: Collapsed, options: Options) -> Draws:
     proposal = target.proposal(modes, rng)
     route.marginal.verify(route.space.constrain(proposal.starts(rng, 3))[0], rng)
     log_density = partial(target.log_density, progress="Sampling" if options.progressbar else None)
-    chains = run_chains(log_density, proposal, options.chains, options.draws, rng)
+    chains = run_chains(log_density, proposal, options.chains, options.draws, rng, route.work)
     if flaw := chains.flaw():
         raise NotConjugateError(flaw)
     state, _ = route.space.constrain(chains.points)
     return Draws(
         state | draw_blocks(route.marginal, state, route.work, options),
         {"lp": chains.log_density, "accepted": chains.accepted, "acceptance_rate": chains.acceptance_rate},
-        {
-            "conjugate_modes": len(modes),
-            "conjugate_thinning": chains.thinning,
-            "pareto_k": pareto_k(chains.log_weights),
-        },
+        {"conjugate_modes": len(modes), "conjugate_thinning": chains.thinning},
         convergence_warnings(state, options.chains),
     )
 

@@ -44,14 +44,16 @@ class Target:
         def compute(part: slice, _: object) -> State:
             state, log_jacobian = self.space.constrain(points[part])
             with np.errstate(invalid="ignore"):
-                return {"": np.where(np.isfinite(log_jacobian), self.of_state(state) + log_jacobian, -np.inf)}
+                found = self.of_state(state) + log_jacobian
+            # Cutting off absurdly low values keeps later arithmetic from overflowing.
+            return {"": np.where(np.isfinite(log_jacobian) & ~(found < -1e200), found, -np.inf)}
 
         return in_batches(compute, len(points), self.work, cores=self.cores, progress=progress)[""]
 
     def _log_prior(self) -> Callable[[np.ndarray], np.ndarray]:
         graph, own = self.graph, self.graph.expressions.bits(self.space.parts)
         priors = [graph.factors[name] for name in self.space.parts]
-        density = joint_density(graph, [prior for prior in priors if not graph.mask(prior) & ~(own | 1)])
+        density = joint_density(graph, [prior for prior in priors if not graph.mask(prior) & ~own])
 
         def log_prior(points: np.ndarray) -> np.ndarray:
             state, log_jacobian = self.space.constrain(points)

@@ -11,17 +11,22 @@ from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import logsumexp, pareto_k
 
 _MOST_THINNING = 16
+_MOST_ATTEMPTS = 3
+_HOPELESS = 0.02
+# In array elements: a density that costs as much as the rest of a run.
+_DEAR_WORK = 8000
 _EVIDENCE_POINTS = 8000
 
 
 @dataclass(frozen=True)
 class Chains:
-    """The kept states, chain after chain, and the importance weights of all proposals."""
+    """The kept states, chain after chain, and all proposals with their importance weights."""
 
     points: np.ndarray
     log_density: np.ndarray
     accepted: np.ndarray
     acceptance_rate: np.ndarray
+    proposed: np.ndarray
     log_weights: np.ndarray
     thinning: int
 
@@ -47,9 +52,10 @@ def weights_flaw(log_weights: np.ndarray, thinning: int = 1) -> str | None:
     return None
 
 
-def thinning_for(proposal: Proposal) -> int:
-    """How many steps to take for each draw, so that the draws are worth about half as many independent ones."""
-    return min(max(round(0.9 / max(proposal.efficiency, 1e-3)), 1), _MOST_THINNING)
+def thinning_for(proposal: Proposal, work: int = _DEAR_WORK) -> int:
+    """Steps for each draw: enough for half the worth of independent draws, and more where they are nearly free."""
+    needed = round(0.9 / max(proposal.efficiency, 1e-3))
+    return min(max(needed, 1) * (3 if work < _DEAR_WORK / 8 else 2 if work < _DEAR_WORK / 2 else 1), _MOST_THINNING)
 
 
 def accept(log_weights: np.ndarray, log_uniforms: np.ndarray) -> np.ndarray:
@@ -63,10 +69,30 @@ def accept(log_weights: np.ndarray, log_uniforms: np.ndarray) -> np.ndarray:
 
 
 def run_chains(
-    log_density: LogDensity, proposal: Proposal, chains: int, draws: int, rng: np.random.Generator
+    log_density: LogDensity,
+    proposal: Proposal,
+    chains: int,
+    draws: int,
+    rng: np.random.Generator,
+    work: int = _DEAR_WORK,
 ) -> Chains:
-    """Run chains that start from the proposal's resampled points, and so need no warm-up."""
-    thinning, mixture = thinning_for(proposal), proposal.mixture
+    """Run chains that start from the proposal's resampled points, and so need no warm-up.
+
+    A run whose weights show a flaw becomes warm-up: the proposal learns from it, and the chains start again.
+    """
+    for attempt in range(_MOST_ATTEMPTS):
+        thinning = min(thinning_for(proposal, work) + attempt, _MOST_THINNING)
+        found = _run(log_density, proposal, (chains, draws, thinning), rng)
+        if not found.flaw() or proposal.efficiency < _HOPELESS:
+            break
+        proposal.learn(
+            proposal.mixture, found.proposed, found.log_weights + proposal.mixture.log_density(found.proposed)
+        )
+    return found
+
+
+def _run(log_density: LogDensity, proposal: Proposal, shape: tuple[int, int, int], rng: np.random.Generator) -> Chains:
+    (chains, draws, thinning), mixture = shape, proposal.mixture
     steps = draws * thinning + 1
     points = mixture.draw(rng, chains * steps)
     points[::steps] = proposal.starts(rng, chains)
@@ -82,6 +108,7 @@ def run_chains(
         targets[rows],
         (np.diff(kept, axis=1) > 0).ravel(),
         rates.reshape(-1, thinning).mean(axis=1),
+        np.delete(points, np.s_[::steps], axis=0),
         log_weights[:, 1:].ravel(),
         thinning,
     )

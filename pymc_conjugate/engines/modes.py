@@ -104,9 +104,12 @@ def _climb(
         roots = directions * stretch[:, None, :]
         is_done = is_smooth & (gain < 0.02) & (np.abs(np.log(stretch)).max(axis=1) < 0.4)
         is_done |= (iteration == _MOST_ITERATIONS - 1) | ((gain < 1e-3) & (iteration > 12))
-        going = []
+        going: list[int] = []
+        highest = max([values.max(), *(mode.log_density for mode in modes)])
         for row in np.argsort(-values):
             if any(mode.distance(points[[row]])[0] < 1.5 and values[row] < mode.log_density + 1 for mode in modes):
+                continue
+            if iteration > 5 and values[row] + 30 * max(gain[row], 0) < highest - 2 * _NEGLIGIBLE:
                 continue
             if is_done[row]:
                 modes.append(Mode(points[row], float(values[row]), roots[row]))

@@ -1,101 +1,17 @@
-"""A heavy-tailed mixture fitted to a log density by adaptive importance sampling."""
+"""Fits a proposal to a log density by adaptive importance sampling."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Self
 
 import numpy as np
 
+from pymc_conjugate.engines.mixture import BULK_DEGREES, Mixture, Warp
 from pymc_conjugate.engines.modes import LogDensity, Mode
+from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import logsumexp
 
-# Components that follow the bulk, and wide copies of them that keep the weights bounded in the tails.
-_BULK_DEGREES, _WIDE_DEGREES = 15.0, 3.0
-_WIDE_SHARE, _WIDE_STRETCH = 0.05, 1.8
-_GOOD_ENOUGH = 0.85
+_GOOD_ENOUGH = 0.88
 _MOST_ROUNDS = 8
 _MOST_SPLITS = 6
-
-
-@dataclass(frozen=True)
-class Mixture:
-    """Multivariate Student-t components, each with a root of its scale matrix."""
-
-    weights: np.ndarray
-    means: np.ndarray
-    roots: np.ndarray
-    degrees: np.ndarray
-
-    @cached_property
-    def _whitener(self) -> tuple[np.ndarray, np.ndarray]:
-        size = self.means.shape[1]
-        constants = [
-            math.lgamma((nu + size) / 2) - math.lgamma(nu / 2) - size / 2 * math.log(nu * math.pi)
-            for nu in self.degrees
-        ]
-        return np.linalg.inv(self.roots), np.log(self.weights) + constants - np.linalg.slogdet(self.roots)[1]
-
-    def components(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each component's weighted log density and squared distance, as (component, point)."""
-        (inverse, constants), degrees = self._whitener, self.degrees[:, None]
-        distances = np.square(inverse @ (points.T - self.means[:, :, None])).sum(axis=1)
-        return constants[:, None] - (degrees + points.shape[1]) / 2 * np.log1p(distances / degrees), distances
-
-    def log_density(self, points: np.ndarray) -> np.ndarray:
-        """The log density at points given as (batch, dimension)."""
-        return logsumexp(self.components(points)[0], axis=0)
-
-    def draw(self, rng: np.random.Generator, size: int) -> np.ndarray:
-        """Independent points."""
-        which = rng.choice(len(self.weights), size, p=self.weights / self.weights.sum())
-        degrees = self.degrees[which]
-        white = rng.standard_normal((size, self.means.shape[1])) * np.sqrt(degrees / rng.chisquare(degrees))[:, None]
-        return self.means[which] + np.einsum("nij,nj->ni", self.roots[which], white)
-
-    def widened(self, share: float = _WIDE_SHARE) -> Self:
-        """With a wide copy of each component. Light components get more than their share, so none is forgotten."""
-        count = len(self.weights)
-        return type(self)(
-            np.concatenate([(1 - share) * self.weights, share * (self.weights + 1 / count) / 2]),
-            np.tile(self.means, (2, 1)),
-            np.concatenate([self.roots, _WIDE_STRETCH * self.roots]),
-            np.concatenate([self.degrees, np.full(count, _WIDE_DEGREES)]),
-        )
-
-    def refitted(self, points: np.ndarray, weights: np.ndarray) -> Self:
-        """One step of expectation-maximisation on points whose weights sum to their effective number."""
-        size, (log_parts, distances), degrees = points.shape[1], self.components(points), self.degrees[:, None]
-        shares = np.exp(log_parts - logsumexp(log_parts, axis=0)) * weights
-        counts, pull = shares.sum(axis=1), shares * (degrees + size) / (degrees + distances)
-        # A few imagined points at the present fit keep components with little weight from collapsing.
-        anchor = size + 2.0
-        offsets = points.T - self.means[:, :, None]
-        shift = (offsets @ pull[:, :, None]) / (pull.sum(axis=1) + anchor)[:, None, None]
-        white = self._whitener[0] @ (offsets - shift)
-        scatter = ((white * pull[:, None]) @ white.mT + anchor * np.eye(size)) / (counts + anchor)[:, None, None]
-        mass = (counts + 0.1) / (counts + 0.1).sum()
-        return type(self)(mass, self.means + shift[..., 0], self.roots @ np.linalg.cholesky(scatter), self.degrees)
-
-    def split(self, points: np.ndarray, log_weights: np.ndarray) -> Self:
-        """With one more component, halfway from the nearest one to where the proposal falls shortest."""
-        shortfall = np.exp(2 * (log_weights - log_weights.max()))
-        log_parts, _ = self.components(points)
-        nearest = log_parts.argmax(axis=0)
-        parent = np.bincount(nearest, shortfall, len(self.weights)).argmax()
-        white = (points[nearest == parent] - self.means[parent]) @ self._whitener[0][parent].T
-        shortfall = shortfall[nearest == parent] / shortfall[nearest == parent].sum()
-        axis = np.linalg.eigh((white.T * shortfall) @ white)[1][:, -1]
-        step = self.roots[parent] @ axis * (1.0 if shortfall @ (white @ axis) > 0 else -1.0)
-        weights = np.append(self.weights, 0.3 * self.weights[parent])
-        weights[parent] *= 0.7
-        return type(self)(
-            weights,
-            np.concatenate([self.means, [self.means[parent] + step]]),
-            np.concatenate([self.roots, self.roots[[parent]]]),
-            np.append(self.degrees, _BULK_DEGREES),
-        )
 
 
 def efficiency(log_weights: np.ndarray) -> float:
@@ -110,58 +26,81 @@ def _tempered_weights(log_weights: np.ndarray, least: float) -> np.ndarray:
     return np.exp(log_weights - logsumexp(log_weights)) * efficiency(log_weights) * len(log_weights)
 
 
-@dataclass(frozen=True)
 class Proposal:
-    """A fitted mixture, and the weighted points that it was fitted to."""
+    """A mixture that starts with a component at each mode, and learns from every point evaluated since.
 
-    mixture: Mixture
-    points: np.ndarray
-    log_weights: np.ndarray
-    efficiency: float
+    Attributes
+    ----------
+    mixture
+        The distribution to propose from.
+    efficiency
+        The effective share that its draws are expected to have.
+    is_multimodal
+        Whether separate modes hold real weight.
+    """
+
+    def __init__(self, modes: Sequence[Mode]) -> None:
+        masses = np.array([mode.log_mass for mode in modes])
+        shares = np.exp(masses - logsumexp(masses))
+        means, roots = np.array([mode.point for mode in modes]), np.array([mode.root for mode in modes])
+        self.modes = list(modes)
+        self.is_multimodal = bool(np.any((shares > 0.001) & (modes[0].distance(means) > 4)))
+        self._bulk = Mixture((shares + 0.05 / len(modes)) / 1.05, means, roots, np.full(len(modes), BULK_DEGREES))
+        self.mixture = self._bulk.widened()
+        self.efficiency = 0.0
+        self.points, self.log_weights, self._targets = means[:0], np.zeros(0), np.zeros(0)
+        self._used: list[tuple[Mixture, int]] = []
+
+    def explore(self, log_density: LogDensity, count: int, rng: np.random.Generator) -> None:
+        """Learn from new points, drawn more widely than proposals are."""
+        wide = self._bulk.widened(0.3)
+        points = wide.draw(rng, count)
+        self.learn(wide, points, log_density(points))
+
+    def learn(self, source: Mixture, points: np.ndarray, log_density: np.ndarray) -> None:
+        """Refit with more points, which were drawn from `source`."""
+        self._used.append((source, len(points)))
+        self.points = points = np.concatenate([self.points, points])
+        self._targets = np.concatenate([self._targets, np.where(np.isnan(log_density), -np.inf, log_density)])
+        # Weighing every point against all sources together keeps the early, poor ones from spoiling the weights.
+        sources = [mixture.log_density(points) + np.log(count / len(points)) for mixture, count in self._used]
+        self.log_weights = self._targets - logsumexp(np.array(sources), axis=0)
+        if np.isfinite(self.log_weights).sum() < 10:
+            raise NotConjugateError("the density is finite at too few points near its mode")
+        self._refit(_tempered_weights(self.log_weights, 10 * points.shape[1]))
+
+    def _refit(self, weights: np.ndarray) -> None:
+        bulk, size = self._bulk, self.points.shape[1]
+        if not self.is_multimodal and weights.sum() > 100:
+            bulk = bulk.rewarped(Warp(self.points, weights))
+        scores = bulk.scores(self.points)[0]
+        for attempt in range(3):
+            for _ in range(8 if attempt else 4):
+                bulk = bulk.refitted(scores, weights)
+            self._bulk, self.mixture = bulk, bulk.widened()
+            shortfall = self.log_weights + self._targets - self.mixture.log_density(self.points)
+            self.efficiency = min(
+                float(np.exp(2 * logsumexp(self.log_weights) - logsumexp(shortfall))) / len(scores), 1
+            )
+            has_room = len(bulk.weights) < min(len(self.modes) + _MOST_SPLITS, weights.sum() / (30 + 4 * size**2))
+            if self.efficiency > _GOOD_ENOUGH or not has_room:
+                break
+            bulk = bulk.split(scores, shortfall)
 
     def starts(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Points from nearly the target itself."""
-        return self.points[
-            rng.choice(len(self.points), count, p=np.exp(self.log_weights - logsumexp(self.log_weights)))
-        ]
+        chances = np.exp(self.log_weights - logsumexp(self.log_weights))
+        return self.points[rng.choice(len(self.points), count, p=chances / chances.sum())]
 
 
 def fit_proposal(log_density: LogDensity, modes: Sequence[Mode], per_round: int, rng: np.random.Generator) -> Proposal:
-    """Start with a component at each mode, then refit and add components until the weights are nearly even."""
-    masses = np.array([mode.log_mass for mode in modes])
-    shares = np.exp(masses - logsumexp(masses)) + 0.05 / len(modes)
-    means, roots = np.array([mode.point for mode in modes]), np.array([mode.root for mode in modes])
-    bulk = Mixture(shares / shares.sum(), means, roots, np.full(len(modes), _BULK_DEGREES))
-    size, points, targets, used, history = means.shape[1], np.zeros((0, means.shape[1])), np.zeros(0), [], [0.0]
-    for _ in range(_MOST_ROUNDS):
-        used.append(bulk.widened(0.3))
-        fresh = used[-1].draw(rng, per_round)
-        points, targets = np.concatenate([points, fresh]), np.concatenate([targets, log_density(fresh)])
-        targets[np.isnan(targets)] = -np.inf
-        # Weighing every point against all proposals so far lets each round reuse the earlier ones.
-        log_weights = targets - logsumexp(np.array([mixture.log_density(points) for mixture in used]), axis=0)
-        if not np.isfinite(log_weights).any():
+    """Explore and refit until the weights are nearly even or stop improving."""
+    proposal = Proposal(modes)
+    for done in range(_MOST_ROUNDS):
+        before = proposal.efficiency
+        proposal.explore(log_density, per_round, rng)
+        # The estimate of efficiency is only as good as the points behind it.
+        is_trusted = efficiency(proposal.log_weights) > (0.25 if done else 0.6) or done > 2
+        if is_trusted and (proposal.efficiency > _GOOD_ENOUGH or 0.5 < proposal.efficiency < before + 0.03):
             break
-        weights = _tempered_weights(log_weights, 10 * size)
-        for attempt in range(3):
-            if (
-                attempt
-                and len(bulk.weights) < len(modes) + _MOST_SPLITS
-                and weights.sum() > (30 + 4 * size**2) * len(bulk.weights)
-            ):
-                bulk = bulk.split(points, (log_weights + targets - bulk.widened().log_density(points)) / 2)
-            elif attempt:
-                break
-            for _ in range(8 if attempt else 3):
-                bulk = bulk.refitted(points, weights)
-            ratios = targets - bulk.widened().log_density(points)
-            expected = float(
-                np.exp(2 * logsumexp(log_weights) - logsumexp(log_weights + ratios)) * len(used) / len(points)
-            )
-            if expected > _GOOD_ENOUGH:
-                break
-        history.append(expected)
-        is_trusted = efficiency(log_weights) > 0.3 or len(history) > 2
-        if is_trusted and (expected > _GOOD_ENOUGH or (expected > 0.5 and expected < history[-2] + 0.03)):
-            break
-    return Proposal(bulk.widened(), points, log_weights, min(history[-1], 1.0))
+    return proposal

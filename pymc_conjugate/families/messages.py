@@ -13,7 +13,7 @@ from pymc_conjugate.families.beta import PROBABILITY_CHILDREN
 from pymc_conjugate.families.dirichlet import CATEGORY_CHILDREN
 from pymc_conjugate.families.gamma import RATE_CHILDREN
 from pymc_conjugate.families.wishart import log_determinant
-from pymc_conjugate.numerics import LOG_2PI, total
+from pymc_conjugate.numerics import LOG_2PI, floats, total
 
 
 class Message(NamedTuple):
@@ -43,6 +43,10 @@ type Sender = Callable[[Child, tuple[int, ...]], Message]
 """From a child and the latent's shape to the message."""
 
 
+def _common_shape(*arrays: np.ndarray) -> tuple[int, ...]:
+    return np.broadcast_shapes(*(array.shape for array in arrays))
+
+
 def _scatter(values: np.ndarray, index: np.ndarray, rows: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
     """Sum `values`, broadcast over the rows, into the elements that `index` counts from 1."""
     values = values.reshape((1,) * (index.ndim - values.ndim) + values.shape)
@@ -60,13 +64,13 @@ def _scatter(values: np.ndarray, index: np.ndarray, rows: tuple[int, ...], shape
 
 def _collect(child: Child, shape: tuple[int, ...], a: np.ndarray, b: np.ndarray, constant: np.ndarray) -> Message:
     """Add up each row's two increments and constant."""
-    index, terms = np.abs(child.index).astype(np.intp), [np.asarray(term, dtype=float) for term in (a, b, constant)]
+    index, terms = np.abs(child.index).astype(np.intp), [floats(term) for term in (a, b, constant)]
     # A negative increment means a value outside the support or an invalid parameter.
     if terms[0].min(initial=0) < 0 or terms[1].min(initial=0) < 0:
         terms[2] = np.where((terms[0] < 0) | (terms[1] < 0), -np.inf, terms[2])
     if child.weight is not None:
         terms = [np.where(child.weight == 0, 0.0, child.weight * term) for term in terms]
-    rows = np.broadcast(child.value, index, *terms).shape
+    rows = _common_shape(child.value, index, *terms)
     first, second, constants = (_scatter(term, index, rows, shape) for term in terms)
     return Message((first, second), total(constants))
 
@@ -112,7 +116,7 @@ def _scaled_covariance(child: Child, shape: tuple[int, ...]) -> Message:
 
 
 def wishart_message(child: Child, shape: tuple[int, ...]) -> Message:
-    """The message to a Wishart latent, from a multivariate Normal whose precision is a multiple of one of its matrices."""
+    """The message to a Wishart latent, from a multivariate Normal whose precision is a multiple of it."""
     deviation, size = child.value - child.params["mu"], shape[-1]
     scale = np.ones(()) if child.coefficient is None else child.coefficient[..., :1, :1]
     matrix = (child.index[..., :1, :1] - 1) // size**2
@@ -122,4 +126,4 @@ def wishart_message(child: Child, shape: tuple[int, ...]) -> Message:
     )
     scatter = scale / 2 * deviation * deviation.mT * (1.0 if child.weight is None else child.weight)
     index = child.index.astype(np.intp)
-    return Message((count, _scatter(scatter, index, np.broadcast(scatter, index).shape, shape)), constant)
+    return Message((count, _scatter(scatter, index, _common_shape(scatter, index), shape)), constant)

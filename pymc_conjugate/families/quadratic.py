@@ -12,7 +12,7 @@ _MERGE_AT = 1 << 21
 
 
 class Rows(NamedTuple):
-    """`sum(weight * features[weight_feature] * r**2)`, where `r[row] += coefficient * features[feature] * x[column]`."""
+    """`sum(weight * f[weight_feature] * r**2)`, where `r[row] += coefficient * f[feature] * x[column]`."""
 
     row: np.ndarray
     column: np.ndarray
@@ -39,28 +39,28 @@ def _merged(parts: list[_Statistics]) -> _Statistics:
     return _Statistics(*(key[first] for key in keys), np.bincount(place, value, len(first)))
 
 
-class _DenseRows:
+class DenseRows:
     """Rows whose weights or design differ with the features one by one, so that they cannot be reduced."""
 
     def __init__(self, rows: Rows, columns: np.ndarray, place: np.ndarray) -> None:
-        self._shape = (len(rows.weight), len(columns))
+        self.shape = (len(rows.weight), len(columns))
         cells = rows.row * len(columns) + place
-        self._used, feature = compact(rows.feature)
-        size = (len(rows.weight) * len(columns), len(self._used))
-        self._design = scipy.sparse.csr_array(
+        self.used, feature = compact(rows.feature)
+        size = (len(rows.weight) * len(columns), len(self.used))
+        self.design = scipy.sparse.csr_array(
             (rows.coefficient * np.sqrt(rows.weight)[rows.row], (cells, feature)), size
         )
-        self._fixed = None if self._used.any() else self._design.toarray().reshape(self._shape)
-        self._weight_feature = rows.weight_feature
-        self._lower = np.tril_indices(len(columns))
-        self.i, self.j = (columns[axis] for axis in self._lower)
+        self._fixed = None if self.used.any() else self.design.toarray().reshape(self.shape)
+        self.weight_feature = rows.weight_feature
+        self.lower = np.tril_indices(len(columns))
+        self.i, self.j = (columns[axis] for axis in self.lower)
 
     def values(self, features: np.ndarray) -> np.ndarray:
         design = self._fixed
         if design is None:
-            design = np.ascontiguousarray((self._design @ features[self._used]).T).reshape(-1, *self._shape)
-        weighted = design * features[self._weight_feature].T[:, :, None]
-        return (weighted.mT @ design)[:, *self._lower].T
+            design = np.ascontiguousarray((self.design @ features[self.used]).T).reshape(-1, *self.shape)
+        weighted = design * features[self.weight_feature].T[:, :, None]
+        return (weighted.mT @ design)[:, *self.lower].T
 
 
 def _gram(count: int, row: np.ndarray, column: np.ndarray, value: np.ndarray, width: int) -> tuple[np.ndarray, ...]:
@@ -83,14 +83,14 @@ def _gram(count: int, row: np.ndarray, column: np.ndarray, value: np.ndarray, wi
     return order[left], order[right], np.concatenate([inner.data, border[i, j], border[i, j][mirrored]])
 
 
-def _reduce(rows: Rows, size: int) -> _Statistics | _DenseRows:
+def _reduce(rows: Rows, size: int) -> _Statistics | DenseRows:
     count = len(rows.weight)
     keys, column = compact(rows.feature * size + rows.column if rows.feature.any() else rows.column)
     groups, group = compact(rows.weight_feature)
     used, place = compact(keys % size)
     reduced_cost = 1.5 * min(len(column) ** 2 / count, len(groups) * len(keys) ** 2)
     if reduced_cost > 5000 + count * len(used) * (3 + 0.06 * len(used)):
-        return _DenseRows(rows, used, place[column])
+        return DenseRows(rows, used, place[column])
     value = rows.coefficient * np.sqrt(rows.weight)[rows.row]
     # Rows with different weight features get columns of their own, so that their products stay apart.
     blocks, column = (
@@ -125,12 +125,12 @@ class Quadratic:
 
     def __init__(self, size: int, chunks: Iterable[Rows], also: tuple[np.ndarray, np.ndarray]) -> None:
         parts = [_Statistics(*[np.zeros(0, dtype=int)] * 5, np.zeros(0))]
-        self._dense: list[_DenseRows] = []
+        self.dense: list[DenseRows] = []
         pending = self.work = 0
         for rows in chunks:
             part = _reduce(rows, size)
-            if isinstance(part, _DenseRows):
-                self._dense.append(part)
+            if isinstance(part, DenseRows):
+                self.dense.append(part)
                 self.work += len(rows.row) + int(len(rows.weight) * (len(part.i) / 8 + 3 * np.sqrt(2 * len(part.i))))
                 continue
             parts.append(part)
@@ -139,30 +139,30 @@ class Quadratic:
                 parts, pending = [_merged(parts)], 0
         statistics = _merged(parts)
         diagonal = np.arange(size)
-        patterns = [(statistics.i, statistics.j), *((part.i, part.j) for part in self._dense), also, (diagonal,) * 2]
+        patterns = [(statistics.i, statistics.j), *((part.i, part.j) for part in self.dense), also, (diagonal,) * 2]
         keys, entry = compact(np.concatenate([(i - j) * size + j for i, j in patterns]))
         self.i, self.j = keys // size + keys % size, keys % size
-        entry, *self._dense_entries = np.split(entry, np.cumsum([len(i) for i, _ in patterns]))[: 1 + len(self._dense)]
+        entry, *self.dense_entries = np.split(entry, np.cumsum([len(i) for i, _ in patterns]))[: 1 + len(self.dense)]
         first, product = distinct_rows(statistics.first, statistics.second, statistics.third)
-        self._factors = [statistics.first[first], statistics.second[first], statistics.third[first]]
-        self._sums = scipy.sparse.csr_array((statistics.value, (entry, product)), (len(keys), len(first)))
-        self.work += self._sums.nnz // 2 + 3 * len(first) + len(keys)
+        self.factors = [statistics.first[first], statistics.second[first], statistics.third[first]]
+        self.sums = scipy.sparse.csr_array((statistics.value, (entry, product)), (len(keys), len(first)))
+        self.work += self.sums.nnz // 2 + 3 * len(first) + len(keys)
 
     def values(self, features: np.ndarray) -> np.ndarray:
         """The entries as (entry, batch), from the features as (feature, batch)."""
-        first, second, third = self._factors
-        found = self._sums @ (features[first] * features[second] * features[third])
-        for part, entries in zip(self._dense, self._dense_entries, strict=True):
+        first, second, third = self.factors
+        found = self.sums @ (features[first] * features[second] * features[third])
+        for part, entries in zip(self.dense, self.dense_entries, strict=True):
             found[entries] += part.values(features)
         return found
 
     def fingerprints(self) -> np.ndarray:
         """A 64-bit hash of each entry's polynomial: entries with equal hashes are equal for all features."""
-        sums = self._sums
+        sums = self.sums
         terms = scramble(scramble(sums.indices.astype(np.uint64)) + sums.data.view(np.uint64))
         running = np.concatenate([np.zeros(1, dtype=np.uint64), np.cumsum(terms)])
         found = np.diff(running[sums.indptr])
-        for entries in self._dense_entries:
+        for entries in self.dense_entries:
             found[entries] += scramble(entries.astype(np.uint64))
         return found
 

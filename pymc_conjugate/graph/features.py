@@ -132,9 +132,9 @@ class Features:
         self.separate = Separator(expressions)
         self.atoms: list[Variable] = []
         self._starts: dict[Variable, int] = {}
-        self._atom_ids: list[np.ndarray] = []
+        self.atom_ids: list[np.ndarray] = []
         self._pairs: dict[int, int] = {}
-        self._products: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self.products: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self.count = 1
 
     def _new(self, number: int) -> np.ndarray:
@@ -148,7 +148,7 @@ class Features:
         if values not in self._starts:
             self._starts[values] = self.count
             self.atoms.append(values)
-            self._atom_ids.append(self._new(self._expressions.size(values)))
+            self.atom_ids.append(self._new(self._expressions.size(values)))
         return self._starts[values] + index
 
     def times(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -163,13 +163,13 @@ class Features:
         if (new := np.flatnonzero(ids < 0)).size:
             ids[new] = self._new(len(new))
             self._pairs.update(zip(keys, ids.tolist(), strict=True))
-            self._products.append((ids[new], left[new], right[new]))
+            self.products.append((ids[new], left[new], right[new]))
         return ids[place]
 
     def evaluator(self) -> tuple[Callable[[Mapping[str, np.ndarray]], np.ndarray], Program]:
         """A function from a state to all features so far, as (feature, batch), and the program for its atoms."""
         program, count = Program(self._expressions, self.atoms), self.count
-        atom_ids, products = list(self._atom_ids), list(self._products)
+        atom_ids, products = list(self.atom_ids), list(self.products)
 
         def evaluate(state: Mapping[str, np.ndarray]) -> np.ndarray:
             atoms = program(state)

@@ -8,14 +8,14 @@ from typing import Any, Self
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.distributions.transforms import _default_transform
 from pymc.exceptions import SamplingError
 from pymc.model.core import BaseModel, modelcontext
 from pytensor.graph.basic import Variable
 
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph import distributions, ops
-from pymc_conjugate.graph.expressions import Expressions
+from pymc_conjugate.graph.expressions import STRAY, Expressions
+from pymc_conjugate.graph.transforms import choose_transform
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,7 @@ class Latent:
     Attributes
     ----------
     transform
-        Maps it to unconstrained values; PyMC's default where the model turned that off.
+        Maps it to unconstrained values. It need not be the one that the model uses.
     restricted
         Whether the transform is the user's own, and so may narrow the support.
     """
@@ -112,7 +112,7 @@ class ModelGraph:
 
     def mask(self, factor: Factor) -> int:
         """The latents that a factor reads, its own variable included."""
-        return self.expressions.mask(factor.value, *factor.arguments) | self.bounds_mask(factor.name)
+        return (self.expressions.mask(factor.value, *factor.arguments) | self.bounds_mask(factor.name)) & ~STRAY
 
     def bounds_mask(self, name: str) -> int:
         """The other latents that a user's transform of `name` reads."""
@@ -176,32 +176,19 @@ def read_model(model: BaseModel | None = None) -> ModelGraph:
         raise NotConjugateError("the model uses pymc.dims")
     expressions = Expressions()
     expressions.snapshot([*model.data_vars, *model.dim_lengths.values()])
-    latents = {rv.name: _read_latent(rv, model.rvs_to_transforms[rv]) for rv in model.free_RVs}
+    latents = {
+        rv.name: Latent(rv.name, rv, *choose_transform(rv, model.rvs_to_transforms[rv])) for rv in model.free_RVs
+    }
     for name, latent in latents.items():
         expressions.add_unknown(name, latent.var)
     for rv in model.observed_RVs:
         expressions.add_alias(rv, model.rvs_to_values[rv])
     factors = [_read_factor(model, rv) for rv in model.basic_RVs]
-    factors += [Factor(term.name, "Potential", term) for term in model.potentials]
+    # A Potential of a bare variable shares its node, and so its name.
+    names = {factor.name for factor in factors}
+    factors += [Factor(term.name + "'" * (term.name in names), "Potential", term) for term in model.potentials]
     deterministics = {var.name: var for var in model.deterministics}
     return ModelGraph(model, expressions, latents, {factor.name: factor for factor in factors}, deterministics)
-
-
-def _read_latent(rv: Variable, transform: Any) -> Latent:
-    default = _default_transform(rv.owner.op, rv)
-    if transform is None:
-        return Latent(rv.name, rv, default)
-    is_default = type(transform) is type(default) and _settings(transform) == _settings(default)
-    return Latent(rv.name, rv, transform, restricted=not is_default)
-
-
-def _settings(transform: Any) -> dict[str, Any]:
-    """What tells two transforms of one class apart. PyMC makes some defaults, and their closures, afresh each time."""
-    return {
-        key: getattr(value, "__code__", value)
-        for key, value in vars(transform).items()
-        if callable(value) or isinstance(value, tuple | int | str)
-    }
 
 
 def _read_factor(model: BaseModel, rv: Variable) -> Factor:

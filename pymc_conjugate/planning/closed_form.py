@@ -62,6 +62,7 @@ def _impossible(marginal: Marginal) -> ValueError:
         if not np.isfinite(joint_density(graph, [factor])(point)).all():
             return BadInputError(
                 f"{factor.name}: its density is not finite for any value of the variables. Look for an infinite or"
-                " missing predictor, an invalid parameter, or an observation that cannot occur (a count with no exposure)."
+                " missing predictor, an invalid parameter, or an observation that cannot occur, such as a count with"
+                " no exposure."
             )
     return NotConjugateError("the closed form is not finite in double precision")

@@ -1,4 +1,4 @@
-"""Variables with no data below them: they leave the others' posterior alone, and are drawn last, given their parents."""
+"""Variables with no data below them: they leave the others' posterior alone, and are drawn last."""
 
 from collections.abc import Sequence
 

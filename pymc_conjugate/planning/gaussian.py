@@ -29,7 +29,7 @@ _MOST_ROUNDS = 5
 _MOST_REPLACED = 32
 
 
-class _WeightedDesign:
+class WeightedDesign:
     """One residual's rows with their precisions."""
 
     def __init__(self, expressions: Expressions, residual: Residual, layout: Layout, features: Features) -> None:
@@ -83,11 +83,11 @@ class GaussianBlock:
         self.layout = Layout(expressions, {name: graph.shape(name) for name in names}, {w[0]: w[1] for w in walks})
         self.basis = Basis(self.layout, zero_sum)
         self.features = Features(expressions)
-        self._designs = [_WeightedDesign(expressions, part, self.layout, self.features) for part in parts]
+        self._designs = [WeightedDesign(expressions, part, self.layout, self.features) for part in parts]
         self.normaliser_terms = [term for design in self._designs for term in design.normaliser]
         self.normaliser_constant = sum(design.constant for design in self._designs)
         self._normaliser = Total(graph, self.normaliser_terms)
-        self._centre: np.ndarray | None = None
+        self.centre: np.ndarray | None = None
         self._reduce()
         self._evaluate, self._program = self.features.evaluator()
         self._is_checked = False
@@ -109,18 +109,18 @@ class GaussianBlock:
     def _in_basis(self, terms: Terms) -> Terms:
         if self.basis.matrix is not None:
             terms = terms.through(self.basis.matrix)
-        if self._centre is None:
+        if self.centre is None:
             return terms
         # Large terms must cancel row by row, so features in a replaced direction are measured from the centre.
         moved = self.basis.is_replaced[terms.element] & (terms.feature > 0)
         fixed = terms.take(moved)
-        fixed = fixed._replace(feature=0 * fixed.feature, coefficient=fixed.coefficient * self._centre[fixed.feature])
-        return Terms.joined([terms._replace(feature=terms.feature + moved * len(self._centre)), fixed])
+        fixed = fixed._replace(feature=0 * fixed.feature, coefficient=fixed.coefficient * self.centre[fixed.feature])
+        return Terms.joined([terms._replace(feature=terms.feature + moved * len(self.centre)), fixed])
 
     def feature_values(self, state: State) -> np.ndarray:
         """The features as (feature, batch); after `recentre` has acted, followed by their offsets from the centre."""
         values = self._evaluate(state)
-        return values if self._centre is None else np.concatenate([values, values - self._centre[:, None]])
+        return values if self.centre is None else np.concatenate([values, values - self.centre[:, None]])
 
     def normaliser(self, state: State) -> np.ndarray:
         """The part of the factors' log density that is free of the block."""
@@ -171,7 +171,7 @@ class GaussianBlock:
             white[which[:-1], np.arange(len(which) - 1)] = np.sqrt(pivots[which[:-1]])
             directions = [factorisation.colour(white[:, :-1], 0), factorisation.colour(white[:, -1:])]
             self.basis.replace(which, np.concatenate(directions, axis=1))
-            self._centre = self._evaluate(point)[:, 0]
+            self.centre = self._evaluate(point)[:, 0]
             self._reduce()
         self._require_curvature(pivots, floor)
         self._is_checked = True

@@ -19,9 +19,14 @@ from pymc_conjugate.planning.scalar import ScalarBlock
 from pymc_conjugate.text import printable
 
 # A log density whose rounding error may exceed this is not used.
-_MOST_NOISE = 0.05
+MOST_NOISE = 0.05
 _CHECKED_POINTS = 3
 _LARGE = 1 << 20
+
+
+def is_spoilt(integral: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Whether a log integral's rounding error is too large for it to be used."""
+    return noise > MOST_NOISE + 1e-13 * np.abs(integral)
 
 
 class Marginal:
@@ -43,7 +48,7 @@ class Marginal:
         self._claimed = list(dict.fromkeys(factor for block in blocks for factor in block.factors))
         self.other_factors = [factor for factor in graph.factors.values() if factor not in set(self._claimed)]
         # Those rows do not read the blocks, but the expressions that they are picked from need valid values.
-        self._fillers: State = {}
+        self.fillers: State = {}
         self.unclaimed = self._unclaimed_rows()
         self._unclaimed = Total(graph, self.unclaimed)
 
@@ -56,7 +61,7 @@ class Marginal:
                     if link.partial:
                         indices.setdefault(link.factor, []).append(link.fields["index"])
                         filler = 1 / scalar.shape[-1] if scalar.family.event_ndim else 0.5
-                        self._fillers[scalar.names[0]] = np.full((1, *scalar.shape), filler)
+                        self.fillers[scalar.names[0]] = np.full((1, *scalar.shape), filler)
         return [
             pt.switch(reduce(pt.or_, (pt.neq(index, 0) for index in found)), 0.0, log_density(self.graph, factor))
             for factor, found in indices.items()
@@ -78,7 +83,7 @@ class Marginal:
     def _integral(self, state: State, conditionals: Sequence[Conditional]) -> tuple[np.ndarray, np.ndarray]:
         """The log integral of the blocks' factors, and its rounding error."""
         with np.errstate(all="ignore"):
-            integral = self._unclaimed(state | self._fillers) + sum(part.log_evidence for part in conditionals)
+            integral = self._unclaimed(state | self.fillers) + sum(part.log_evidence for part in conditionals)
             return integral, np.zeros(len(integral)) + sum(part.noise for part in conditionals)
 
     def log_density(self, state: State, conditionals: Sequence[Conditional] | None = None) -> np.ndarray:
@@ -86,12 +91,11 @@ class Marginal:
         integral, noise = self._integral(state, self.condition(state) if conditionals is None else conditionals)
         with np.errstate(all="ignore"):
             found = integral + self.other_density(state)
-            is_spoilt = noise > _MOST_NOISE + 1e-13 * np.abs(integral)
-        return np.where(np.isfinite(found), np.where(is_spoilt, np.nan, found), -np.inf)
+        return np.where(np.isfinite(found), np.where(is_spoilt(integral, noise), np.nan, found), -np.inf)
 
     def work(self, state: State) -> int:
         """Roughly how many array elements `log_density` costs for one value of the batch."""
-        own = self.other_density.work(state) + self._unclaimed.work(state | self._fillers)
+        own = self.other_density.work(state) + self._unclaimed.work(state | self.fillers)
         return own + sum(block.work(state) for block in self.blocks)
 
     def recentre(self, state: State) -> bool:
@@ -125,8 +129,8 @@ class Marginal:
         if not np.isfinite(joint).all():
             raise NotConjugateError(dict.fromkeys(names, "the model's density is not finite everywhere on its support"))
         warnings.warn(
-            f"The conditional derived for {printable(', '.join(names))} disagrees with the model's own density, so it is"
-            " not used. This is a bug in pymc_conjugate: please report it with the model.",
+            f"The conditional derived for {printable(', '.join(names))} disagrees with the model's own density, so"
+            " it is not used. This is a bug in pymc_conjugate: please report it with the model.",
             DerivationWarning,
             stacklevel=2,
         )

@@ -1,6 +1,6 @@
 """Reads a latent's prior as one of the conjugate families with independent elements."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from pymc_conjugate.families.gamma import Gamma, InverseGamma
 from pymc_conjugate.families.wishart import Wishart
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.graph.program import Program
-from pymc_conjugate.numerics import State, aligned
+from pymc_conjugate.numerics import State, aligned, floats
 
 
 class _Reading(NamedTuple):
@@ -57,7 +57,11 @@ class Prior:
 
     def __call__(self, state: State) -> Family:
         """The prior at each value of the batch."""
+        return self.at(self.program(state))
+
+    def at(self, params: Sequence[np.ndarray]) -> Family:
+        """The prior for the outputs of `program`."""
         family, natural, missing_axes = self._reading
         with np.errstate(all="ignore"):
-            values = natural(*(np.asarray(param, dtype=float) for param in self.program(state)))
+            values = natural(*map(floats, params))
         return family(*(aligned(x, self._ndim - missing) for x, missing in zip(values, missing_axes, strict=True)))

@@ -55,17 +55,17 @@ class ScalarBlock:
         self.shape = graph.shape(name)
         self.prior = Prior(graph, name)
         self.send = _SENDERS[family.name]
-        self._fixed: list[Message] = []
-        self._varying: list[tuple[ChildLink, Program]] = []
+        self.fixed: list[Message] = []
+        self.varying: list[tuple[ChildLink, Program]] = []
         self._rows = 0
         for link in links:
             shape = expressions.shape(link.fields["value"])
             program = Program(expressions, link.inputs, chunkable_rows(shape))
             if expressions.mask(*link.inputs):
-                self._varying.append((link, program))
+                self.varying.append((link, program))
                 self._rows += math.prod(shape)
             else:
-                self._fixed = [reduce(Message.plus, self._fixed + self._messages(link, program, {}))]
+                self.fixed = [reduce(Message.plus, self.fixed + self._messages(link, program, {}))]
 
     def _messages(self, link: ChildLink, program: Program, state: State) -> list[Message]:
         with np.errstate(all="ignore"):
@@ -75,7 +75,7 @@ class ScalarBlock:
 
     def message(self, state: State) -> Message | None:
         """All that the children say, or None if there are none."""
-        parts = self._fixed + [part for link, program in self._varying for part in self._messages(link, program, state)]
+        parts = self.fixed + [part for link, program in self.varying for part in self._messages(link, program, state)]
         return reduce(Message.plus, parts) if parts else None
 
     def condition(self, state: State) -> "ScalarConditional":
@@ -85,15 +85,15 @@ class ScalarBlock:
     @cached_property
     def distinct_increments(self) -> tuple[tuple[np.ndarray, ...], np.ndarray] | None:
         """The distinct increments with their counts, if many elements have the same ones whatever the state."""
-        if self._varying or not self._fixed or self.family.event_ndim or math.prod(self.shape) < 64:
+        if self.varying or not self.fixed or self.family.event_ndim or math.prod(self.shape) < 64:
             return None
-        columns = [increment.ravel() for increment in self._fixed[0].increments]
+        columns = [increment.ravel() for increment in self.fixed[0].increments]
         first, place = distinct_rows(*columns)
         return tuple(column[None, first] for column in columns), np.bincount(place)
 
     def work(self, state: State) -> int:
         """Roughly how many array elements one value of the batch costs."""
-        programs = [self.prior.program, *(program for _, program in self._varying)]
+        programs = [self.prior.program, *(program for _, program in self.varying)]
         return 30 * math.prod(self.shape) + 15 * self._rows + sum(program.work(state) for program in programs)
 
 

@@ -89,7 +89,11 @@ class Plan:
             return f"<tr>{cells}</tr>"
 
         header, *rows = self._rows()
-        table = f"<table><thead>{line(header, 'th')}</thead><tbody>{''.join(line(row, 'td') for row in rows)}</tbody></table>"
-        notes = "".join(f"<p>{html.escape(printable(note))}</p>" for note in self.notes)
+        body = "".join(line(row, "td") for row in rows)
+        parts = [
+            f"<p><b>{html.escape(self._heading())}</b></p>",
+            f"<table><thead>{line(header, 'th')}</thead><tbody>{body}</tbody></table>",
+            *(f"<p>{html.escape(printable(note))}</p>" for note in self.notes),
+        ]
         # The classes keep a notebook from typesetting names that hold dollar signs.
-        return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(self._heading())}</b></p>{table}{notes}</div>'
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -72,7 +72,8 @@ def require_memory(graph: ModelGraph, variables: Mapping[str, Variable], size: i
         largest = max(needs, key=needs.__getitem__)
         raise MemoryError(
             f"{size:,} draws need {sum(needs.values()) / 1e9:,.0f} GB, of which {needs[largest] / 1e9:,.0f} GB for"
-            f" {largest!r}, but this machine has {installed / 1e9:,.0f} GB. Ask for fewer draws, or for less with var_names."
+            f" {largest!r}, but this machine has {installed / 1e9:,.0f} GB. Ask for fewer draws, or for fewer"
+            " variables with var_names."
         )
 
 
