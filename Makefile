@@ -46,7 +46,7 @@ clean:  ## Remove the environments and the figures
 	.tools/bin/pip install --quiet --disable-pip-version-check uv
 
 .venv/pyvenv.cfg .venv-oldest/pyvenv.cfg: | .tools/bin/uv
-	$(NEW_ENV) $(@D)
+	@$(NEW_ENV) $(@D)
 
 .venv/.runtime: pyproject.toml .venv/pyvenv.cfg | .tools/bin/uv
 	$(INSTALL) --python .venv --editable .

@@ -34,7 +34,7 @@ def main():
     for axes, (alpha, beta) in zip(top, PRIORS, strict=True):
         marginals = [pmc.solve(coin(alpha, beta, count)).marginal("p") for count in seen]
         for count, label in {0: "prior", 1: "1 flip", 10: "10 flips", 50: "50 flips"}.items():
-            axes.plot(grid, marginals[count].pdf(grid), color=plt.cm.viridis_r(0.15 + count**0.5 / 9), label=label)
+            axes.plot(grid, marginals[count].pdf(grid), label=label)
         axes.axvline(TRUE_P, color="black", linestyle=":", label="true p")
         axes.set(title=f"Starting from Beta({alpha}, {beta})", xlabel="p", ylabel="density", ylim=(0, 7.5))
         means.plot(seen, [marginal.mean() for marginal in marginals], label=f"Beta({alpha}, {beta})")
