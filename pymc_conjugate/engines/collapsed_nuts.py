@@ -1,0 +1,111 @@
+"""Gives the latents that a collapsed model leaves to NUTS, then draws its blocks exactly for each kept value."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pymc_conjugate.engines.collapsed import draw_blocks, target_of
+from pymc_conjugate.engines.diagnostics import convergence_warnings
+from pymc_conjugate.engines.jumps import Jump
+from pymc_conjugate.engines.options import Draws, Options
+from pymc_conjugate.engines.proposal import Proposal
+from pymc_conjugate.engines.typical import typical_state
+from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.numerics import State, select
+from pymc_conjugate.planning.collapsed import Collapsed
+from pymc_conjugate.planning.symbolic.model import collapsed_model
+
+# These describe the tree that the caller builds, not the collapsed model's.
+_TREE_KEYWORDS = {"var_names", "idata_kwargs", "discard_tuned_samples", "keep_warning_stat"}
+_DRIVER_KEYWORDS = {"nuts_sampler", "init", "jitter_max_retries", "n_init"}
+_STEP_KEYWORDS = {"target_accept", "max_treedepth", "early_max_treedepth", "step_scale", "Emax", "compile_kwargs"}
+_CHECKED_DRAWS = 16
+_FEWEST_JUMPS_PER_CHAIN = 20
+
+
+def sample(route: Collapsed, options: Options, proposal: Proposal | None = None) -> Draws:
+    """NUTS on the collapsed model.
+
+    Parameters
+    ----------
+    proposal
+        Give it only if the posterior has several modes. Each step then also tries jumps drawn from it, which needs
+        PyMC's own NUTS.
+    """
+    marginal, rng, given = route.marginal, options.rng, options.pymc_keywords
+    if given.get("nuts_sampler") in {"numpyro", "blackjax"} or given.get("backend") == "jax":
+        raise NotConjugateError("the collapsed model does not run under JAX")
+    starts = None if proposal is None else route.space.constrain(proposal.starts(rng, options.chains))[0]
+    model = collapsed_model(marginal, typical_state(marginal, rng) if starts is None else _first(starts), bare=True)
+    keywords = {key: value for key, value in given.items() if key not in _TREE_KEYWORDS}
+    keywords |= {"chains": options.chains, "cores": options.cores, "tune": options.tune, "random_seed": rng}
+    keywords |= {"compute_convergence_checks": False, "initvals": _initvals(given.get("initvals"), model)}
+    keywords.setdefault("progressbar", options.progressbar)
+    if proposal is not None and starts is not None:
+        jump = Jump(model.value_vars, model=model, target=target_of(route, 1), proposal=proposal)
+        keywords = _with_jumps(keywords, model, jump)
+        keywords["initvals"] = [{name: x[chain] for name, x in starts.items()} for chain in range(options.chains)]
+    state, stats, tuning_steps = _run(model, options.draws, keywords)
+
+    size = len(stats["diverging"])
+    spread = select(state, np.linspace(0, size - 1, _CHECKED_DRAWS).astype(int))
+    marginal.verify(spread, rng)
+    if max(part.noise.max() for part in marginal.condition(spread)) > 0.01:
+        raise NotConjugateError("rounding spoils the density over part of the posterior")
+    blocks = draw_blocks(marginal, state, route.work, replace(options, draws=size // options.chains))
+    warnings = _sampler_warnings(stats, options.chains) + convergence_warnings(state, options.chains)
+    return Draws(state | blocks, stats, {"conjugate_sampler": "nuts", "tuning_steps": tuning_steps}, warnings)
+
+
+def _first(state: State) -> State:
+    return select(state, slice(1))
+
+
+def _initvals(given: Any, model: pm.Model) -> Any:
+    """The caller's starting values for the latents that remain, by name."""
+    if not isinstance(given, dict):
+        return given and [_initvals(one, model) for one in given]
+    known = {var.name for var in (*model.free_RVs, *model.value_vars)}
+    named = {getattr(key, "name", key): value for key, value in given.items()}
+    return {name: value for name, value in named.items() if name in known}
+
+
+def _with_jumps(keywords: dict[str, Any], model: pm.Model, jump: Jump) -> dict[str, Any]:
+    """`pm.sample` hands no keywords to steps that it is given, so those for NUTS go to it here."""
+    for_nuts = {key: keywords[key] for key in _STEP_KEYWORDS & set(keywords)} | keywords.get("nuts", {})
+    rest = {key: keywords[key] for key in set(keywords) - _STEP_KEYWORDS - _DRIVER_KEYWORDS - {"nuts"}}
+    return rest | {"step": [jump, pm.NUTS(model=model, **for_nuts)]}
+
+
+def _run(model: pm.Model, draws: int, keywords: dict[str, Any]) -> tuple[State, State, int]:
+    """The draws and statistics of `pm.sample`, chain after chain, and its number of warm-up steps."""
+    tree = pm.sample(draws, model=model, **keywords)
+    posterior = tree["posterior"].dataset[[rv.name for rv in model.free_RVs]]
+    # After an interrupt, nutpie pads the shorter chains with NaN and PyMC leaves some out.
+    posterior = posterior.dropna("draw")
+    if posterior.sizes["chain"] < keywords["chains"] or not posterior.sizes["draw"]:
+        raise KeyboardInterrupt
+    stats = tree["sample_stats"].dataset.sel(draw=posterior["draw"])
+    return (
+        {str(name): x.values.reshape(-1, *x.shape[2:]).astype(float) for name, x in posterior.items()},
+        {str(name): x.values.ravel() for name, x in stats.items() if x.ndim == 2 and x.dtype.kind in "biuf"},
+        int(tree["posterior"].attrs["tuning_steps"]),
+    )
+
+
+def _sampler_warnings(stats: State, chains: int) -> list[str]:
+    """PyMC's warnings about divergences and tree depth, which it does not give for nutpie, and ours about jumps."""
+    found = []
+    if divergences := int(stats["diverging"].sum()):
+        found.append(f"There were {divergences} divergences after tuning. Increase `target_accept` or reparameterize.")
+    for name in {"reached_max_treedepth", "maxdepth_reached"} & set(stats):
+        found += [
+            f"Chain {chain} reached the maximum tree depth. Increase `max_treedepth`, increase `target_accept` or"
+            " reparameterize."
+            for chain in np.flatnonzero(stats[name].reshape(chains, -1).mean(axis=1) > 0.05)
+        ]
+    if "jumped" in stats and stats["jumped"].sum() < _FEWEST_JUMPS_PER_CHAIN * chains:
+        found.append("The posterior has several modes and the chains seldom jumped, so their weights are uncertain.")
+    return found

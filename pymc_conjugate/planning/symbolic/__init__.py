@@ -1,0 +1,1 @@
+"""Turns a `Marginal` back into an ordinary, differentiable PyMC model."""
