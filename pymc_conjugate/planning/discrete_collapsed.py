@@ -1,10 +1,72 @@
 """Plans the collapsed route with finite discrete variables summed out."""
 
+import numpy as np
+
 from pymc_conjugate.errors import NotConjugateError
-from pymc_conjugate.planning.route import Route
+from pymc_conjugate.graph.density import Unconstrained
+from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS, Collapsed, valid_state
+from pymc_conjugate.planning.discrete import finite_latents, require_affordable, treatments
+from pymc_conjugate.planning.route import listed
 from pymc_conjugate.planning.structure import Structure
 
+# A block is integrated out only if the finite latents that it reads have at most this many joint values, or are one.
+_MOST_BLOCK_VALUES = 1 << 14
+# Unless forced: the most unconstrained numbers, and array elements for each evaluation. A sum over many labels can
+# have a mode for each way of matching labels to components, so it gets only as many numbers as a search can cover.
+_LIMITS = (6, 2_000_000)
+_LIMITS_WITH_LABELS = (3, 400_000)
 
-def plan(structure: Structure, *, forced: bool) -> Route:
-    """The route, or `NotConjugateError`."""
-    raise NotConjugateError(structure.left_over([]))
+
+def plan(structure: Structure, *, forced: bool) -> Collapsed:
+    """The collapsed model, or `NotConjugateError` if there is none or, unless forced, if Gibbs should do better."""
+    graph, names = structure.graph, finite_latents(structure)
+    from pymc_conjugate.planning.finite.network import Network
+    from pymc_conjugate.planning.finite.sites import Sites
+    from pymc_conjugate.planning.finite.summed import SummedMarginal
+
+    sites, expressions = Sites(graph, names), graph.expressions
+
+    def is_enumerable(mask: int) -> bool:
+        own = sites.of(sites.read_by(mask))
+        return len(own) == 1 or sites.count(own) <= _MOST_BLOCK_VALUES
+
+    chosen = structure.independent(c for c in structure.candidates if is_enumerable(c.given))
+    reasons = {name: reason for name, reason in structure.left_over(chosen).items() if name not in sites.numbers}
+    if not reasons:
+        raise NotConjugateError(structure.left_over([]))
+    has_labels = not all(is_enumerable(graph.mask(factor)) for factor in graph.factors.values()) or (
+        len(sites.sizes) > 64
+    )
+    most_numbers, most_work = _LIMITS_WITH_LABELS if has_labels else _LIMITS
+    most_numbers = MOST_HYPERPARAMETERS if forced else most_numbers
+    # A simplex has one number fewer than elements, so this spares most large models the transforms.
+    if graph.size(*reasons) > 2 * most_numbers or (space := Unconstrained(graph, list(reasons))).size > most_numbers:
+        raise NotConjugateError(
+            f"with the discrete variables summed out, {listed(list(reasons))} would leave more than {most_numbers}"
+            " numbers to sample"
+        )
+    for name in reasons:
+        latent = graph.latents[name]
+        if latent.transform is not None:
+            free = latent.transform.forward(latent.var, *latent.var.owner.inputs)
+            if bounding := sites.read_by(expressions.mask(free)):
+                raise NotConjugateError(f"the bounds of {name} depend on {bounding[0]}")
+    network, rng = Network(graph, names, chosen, graph.factors.values()), np.random.default_rng(0)
+    require_affordable(network)
+    work = network.work(space.constrain(np.zeros((1, space.size)))[0])
+    if work > (100 * _LIMITS[1] if forced else most_work):
+        raise NotConjugateError(f"summing out {listed(names)} would cost about {work:.0e} operations for each draw")
+    marginal = SummedMarginal(network)
+    marginal.verify(valid_state(marginal, space, rng), rng)
+    integrated = [name for candidate in chosen for name in candidate.names]
+    return Collapsed(
+        method="collapsed",
+        summary=f"summing out {listed(names)}"
+        + f", integrating out {listed(integrated)}" * bool(integrated)
+        + f" and sampling {listed(list(reasons))}",
+        treatments=treatments(network, chosen) | dict.fromkeys(reasons, "sampled from its marginal posterior"),
+        reasons=reasons,
+        marginal=marginal,
+        space=space,
+        work=work,
+    )

@@ -1,0 +1,80 @@
+"""Chooses the order in which to sum finite variables out, and sizes the tables before any is allocated."""
+
+import heapq
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from pymc_conjugate.errors import NotConjugateError
+
+MOST_ENTRIES = 1 << 25
+"""The most numbers that all the tables of one network may hold."""
+
+# A table this small costs less than a call to NumPy, so it is better filled along with many others than kept minimal.
+_SMALL_TABLE = 512
+# Past the limit the search goes on only to name the treewidth, and stops here.
+_WIDEST_NAMED = 48
+
+
+class Clique(NamedTuple):
+    """A variable with its neighbours when it is summed out. Cliques of one level do not wait for each other."""
+
+    site: int
+    separator: tuple[int, ...]
+    level: int
+
+
+def too_wide(width: str, entries: float) -> NotConjugateError:
+    """The refusal of a network whose tables would not fit."""
+    return NotConjugateError(
+        f"the discrete variables have treewidth {width}, and their tables would hold {min(entries, 1e300):.1e} numbers"
+        f" or more; the limit is {MOST_ENTRIES:.1e}"
+    )
+
+
+def triangulate(sizes: Sequence[int], scopes: Iterable[Sequence[int]]) -> list[Clique]:
+    """Cliques in order of elimination, by least fill; chains are halved repeatedly, so that they have few levels."""
+    neighbours: list[set[int]] = [set() for _ in sizes]
+    for scope in scopes:
+        for site in scope:
+            neighbours[site].update(scope)
+    for site, others in enumerate(neighbours):
+        others.discard(site)
+    levels, entries, width = [0] * len(sizes), 0, 0
+
+    def table_size(site: int) -> int:
+        return sizes[site] * math.prod([sizes[other] for other in neighbours[site]])
+
+    def rank(site: int) -> tuple[float, ...]:
+        others = neighbours[site]
+        if len(others) > _WIDEST_NAMED:
+            return (math.inf, len(others), site)
+        if entries > MOST_ENTRIES:
+            return (-2, len(others), site)
+        size = table_size(site)
+        if len(others) <= 2 and size <= _SMALL_TABLE:
+            return (-1, levels[site], site)
+        return (sum(len(others) - 1 - len(others & neighbours[other]) for other in others), size, site)
+
+    ranks: list[tuple[float, ...] | None] = [rank(site) for site in range(len(sizes))]
+    heap, cliques = sorted(filter(None, ranks)), []
+    while heap:
+        best = heapq.heappop(heap)
+        site = int(best[-1])
+        if ranks[site] is not best:
+            continue
+        others, ranks[site] = neighbours[site], None
+        if len(others) > _WIDEST_NAMED:
+            raise too_wide(f"above {_WIDEST_NAMED} in the best order found", 2.0**_WIDEST_NAMED)
+        entries, width = entries + table_size(site), max(width, len(others))
+        cliques.append(Clique(site, tuple(sorted(others)), levels[site]))
+        for other in others:
+            neighbours[other] |= others
+            neighbours[other] -= {other, site}
+            levels[other] = max(levels[other], levels[site] + 1)
+        for other in others:
+            ranks[other] = fresh = rank(other)
+            heapq.heappush(heap, fresh)
+    if entries > MOST_ENTRIES:
+        raise too_wide(f"{width} in the best order found", entries)
+    return cliques

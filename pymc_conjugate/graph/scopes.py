@@ -1,0 +1,122 @@
+"""Which elements of some variables each element of an expression reads.
+
+A *scope* is an integer array that broadcasts to its expression's shape and has one more axis, which lists the numbers
+of those elements in increasing order after any padding of -1. An Op without a rule reads all that its inputs read.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from pymc_conjugate.graph import ops
+from pymc_conjugate.graph.expressions import Expressions, postorder
+
+_REDUCTIONS = frozenset({"Sum", "Prod", "Max", "Min", "All", "Any", "Argmax"})
+
+
+class WideScopeError(Exception):
+    """One element reads `width` elements, which is more than the caller allows."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+
+
+def scope_of(
+    expressions: Expressions, output: Variable, seeds: Mapping[Variable, np.ndarray], mask: int, widest: int
+) -> np.ndarray:
+    """The scope of `output`, given the numbers of the elements of `seeds`, which alone read the unknowns in `mask`."""
+
+    def sources(var: Variable) -> list[Variable]:
+        return [] if var in seeds else [x for x in expressions.value_inputs(var) if expressions.mask(x) & mask]
+
+    output, scopes = expressions.resolve(output), {}
+    for var in postorder([output], sources):
+        if var in seeds:
+            scopes[var] = seeds[var][..., None]
+            continue
+        skipped = int(ops.reads_shape_only(var))
+        inputs = {i: scopes[x] for i, x in enumerate(expressions.inputs(var)) if i >= skipped and x in scopes}
+        found = _union(_parts(expressions, var, inputs))
+        if found.shape[-1] > widest:
+            raise WideScopeError(found.shape[-1])
+        scopes[var] = found.reshape((1,) * (getattr(var.type, "ndim", 0) + 1 - found.ndim) + found.shape)
+    return scopes[output]
+
+
+def _tidied(scope: np.ndarray) -> np.ndarray:
+    if scope.shape[-1] < 2:
+        return scope
+    scope = np.sort(scope, axis=-1)
+    scope[..., 1:][scope[..., 1:] == scope[..., :-1]] = -1
+    scope.sort(axis=-1)
+    return scope[..., scope.shape[-1] - (scope >= 0).sum(axis=-1).max(initial=0) :]
+
+
+def _union(parts: Sequence[np.ndarray]) -> np.ndarray:
+    if len(parts) == 1:
+        return parts[0]
+    # A part that is wide already would be copied to every row before the caller could refuse it.
+    if wide := [part for part in parts if part.shape[-1] > 64]:
+        raise WideScopeError(wide[0].shape[-1])
+    shape = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    spread = [np.broadcast_to(part, (*shape, part.shape[-1])) for part in parts]
+    return _tidied(np.concatenate([np.empty((*shape, 0), dtype=int), *spread], axis=-1))
+
+
+def _pooled(scope: np.ndarray, axes: Sequence[int] | None = None) -> np.ndarray:
+    """The union along some axes, which stay with length one; or along all, which go."""
+    if axes is None:
+        return _tidied(scope.ravel())
+    shape = [1 if axis in axes else length for axis, length in enumerate(scope.shape[:-1])]
+    moved = np.moveaxis(scope, axes, range(-len(axes), 0))
+    return _tidied(moved.reshape(*shape, scope.size // max(int(np.prod(shape)), 1)))
+
+
+def _parts(expressions: Expressions, var: Variable, inputs: Mapping[int, np.ndarray]) -> list[np.ndarray]:
+    """Scopes whose union is that of `var`, from those of its inputs by position."""
+    name = ops.op_name(var)
+    if ops.is_elementwise(var) or name == "CheckParameterValue":
+        return list(inputs.values())
+    if any(scope.size > scope.shape[-1] for scope in inputs.values()) or name in {"Join", "MakeVector", *ops.UPDATING}:
+        moved = ops.moved_inputs(var)
+        if name in _REDUCTIONS and var.owner.op.axis is not None:
+            return [_pooled(inputs[0], var.owner.op.axis).squeeze(tuple(var.owner.op.axis))]
+        if name == "Dot":
+            return [_pooled(scope, [scope.ndim - 2 - position]) for position, scope in inputs.items()]
+        placing = [x for i, x in enumerate(expressions.inputs(var)) if i not in moved]
+        if moved and not expressions.mask(*placing):
+            return [_moved(expressions, var, inputs)]
+        if name in ops.INDEXING and var.owner.inputs[1:] and ops.has_plain_indices(var):
+            return _indexed(expressions, var, inputs)
+    return [_pooled(scope) for scope in inputs.values()]
+
+
+def _moved(expressions: Expressions, var: Variable, inputs: Mapping[int, np.ndarray]) -> np.ndarray:
+    """Move the scopes as `var` moves elements. An index that reads an unknown is taken for zero."""
+    moved, width = ops.moved_inputs(var), max(scope.shape[-1] for scope in inputs.values())
+    scopes = [inputs.get(position, np.empty(0, dtype=int)) for position in moved]
+    numbers = dict(zip(moved, ops.number_elements([scope.shape[:-1] for scope in scopes]), strict=True))
+    listed = np.full((sum(part.size for part in numbers.values()), width), -1)
+    for scope, rows in zip(scopes, numbers.values(), strict=True):
+        listed[rows, width - scope.shape[-1] :] = scope
+    arguments = [
+        np.broadcast_to(numbers[position], expressions.shape(source))
+        if position in numbers
+        else (expressions.stand_in if expressions.mask(source) else expressions.value)(source)
+        for position, source in enumerate(expressions.inputs(var))
+    ]
+    return listed[ops.mover(var)(*arguments)]
+
+
+def _indexed(expressions: Expressions, var: Variable, inputs: Mapping[int, np.ndarray]) -> list[np.ndarray]:
+    """An element picked by unknown indices reads those, and every element of the table that they could pick."""
+    indices = expressions.inputs(var)[1:]
+    axes = {entry: axis for axis, entry in enumerate(var.owner.op.idx_list) if isinstance(entry, int)}
+    start, depth = ops.index_axes(var)
+    after = (1,) * (var.type.ndim - start - depth)
+    parts = [x.reshape(*x.shape[:-1], *after, x.shape[-1]) for position, x in inputs.items() if position]
+    if 0 in inputs:
+        open_axes = [axis for entry, axis in axes.items() if expressions.mask(indices[entry])]
+        parts.append(_moved(expressions, var, {0: _pooled(inputs[0], open_axes)}))
+    return parts
