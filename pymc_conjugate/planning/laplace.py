@@ -1,10 +1,118 @@
-"""Plans the laplace route."""
+"""Plans the laplace route: Gaussian latents under logit, probit and log links, and a few other latents."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pymc as pm
 
 from pymc_conjugate.errors import NotConjugateError
-from pymc_conjugate.planning.route import Route
+from pymc_conjugate.graph.density import Unconstrained
+from pymc_conjugate.graph.inverse_links import RESPONSES, Predictor, linear_predictor
+from pymc_conjugate.graph.model import Factor, ModelGraph
+from pymc_conjugate.planning.blocks import Candidate
+from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS, valid_state
+from pymc_conjugate.planning.gaussian_sets import GaussianSets
+from pymc_conjugate.planning.marginal import Marginal
+from pymc_conjugate.planning.route import Route, listed
 from pymc_conjugate.planning.structure import Structure
 
+if TYPE_CHECKING:
+    from pymc_conjugate.planning.sites import SiteBlock
 
-def plan(structure: Structure, *, forced: bool) -> Route:
-    """The route, or `NotConjugateError`."""
-    raise NotConjugateError(structure.left_over([]))
+# In array elements, as `work` counts: what NUTS spends on compiling, and on each unknown and each unit of the rows'
+# work, for each factorisation that this route makes. Both allow for its lower effective sample size.
+_NUTS_FIXED_WORK = 1_000_000
+_NUTS_WORK_PER_ROW = 40
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Laplace(Route):
+    """A block with Gaussian sites, and unconstrained coordinates for the latents outside it.
+
+    Attributes
+    ----------
+    marginal
+        The model with the sites in place of their likelihoods, and the block integrated out.
+    start
+        A point of `space` at which the density is finite.
+    work
+        Roughly how many array elements the approximation costs for each point of `space`.
+    forced
+        Whether the user asked for this route, and so wants even draws that mix badly, with a warning.
+    """
+
+    engine = "laplace"
+    block: "SiteBlock"
+    marginal: Marginal
+    space: Unconstrained
+    start: np.ndarray
+    work: int
+    forced: bool
+
+
+def _predictors(graph: ModelGraph) -> dict[Factor, Predictor]:
+    """The observed responses whose link is known."""
+    expressions, found = graph.expressions, {}
+    for factor in graph.factors.values():
+        if factor.kind in RESPONSES and factor.weight is None and np.prod(graph.rows(factor)):
+            data = [factor.value, factor.params["n"] if factor.kind == "Binomial" else None]
+            if not expressions.mask(*data) and (predictor := linear_predictor(expressions, factor)):
+                found[factor] = predictor
+    return found
+
+
+def _gaussian_candidates(structure: Structure, predictors: dict[Factor, Predictor]) -> list[Candidate]:
+    """The latents that would be jointly Gaussian if each predictor were the mean of a Normal observation."""
+    stand_ins = [
+        # A dispersion stands where the scale does, so that the latents in it stay out of the block.
+        Factor(child.name, "Normal", child.value, {"mu": eta, "sigma": sigma}, pm.Normal.dist(eta, sigma))
+        for child, (_, eta) in predictors.items()
+        for sigma in [child.params["n"] if child.kind == "NegativeBinomial" else child.value]
+    ]
+    return structure.independent(GaussianSets(structure.graph.rewritten(factors=stand_ins)).candidates)
+
+
+def plan(structure: Structure, *, forced: bool) -> Laplace:
+    """The route, or `NotConjugateError` if it does not apply or, unless forced, if NUTS should be faster."""
+    graph, reasons = structure.graph, structure.left_over([])
+    if not (predictors := _predictors(graph)):
+        wanted = "it is not under a logit, probit or log link of Bernoulli, Binomial, Poisson or NegativeBinomial data"
+        raise NotConjugateError(dict.fromkeys(graph.latents, wanted))
+    if discrete := [name for name, latent in graph.latents.items() if latent.discrete]:
+        raise NotConjugateError(dict.fromkeys(discrete, "the laplace route takes no discrete latents"))
+    chosen = _gaussian_candidates(structure, predictors)
+    names = [name for candidate in chosen for name in candidate.names]
+    rest = [name for name in graph.latents if name not in names]
+    space = Unconstrained(graph, rest)
+    if space.size > MOST_HYPERPARAMETERS:
+        raise NotConjugateError(
+            f"{space.size:,} unknowns ({listed(rest)}) are not Gaussian coefficients; the limit is {MOST_HYPERPARAMETERS}"
+        )
+
+    from pymc_conjugate.planning.sites import SiteBlock
+
+    factors = [graph.factors[factor.name] for candidate in chosen for factor in candidate.factors]
+    block = SiteBlock(graph, names, factors, predictors)
+    marginal, start = Marginal(graph, [block]), np.zeros(space.size)
+    state, _ = space.constrain(start[None])
+    marginal.recentre(state)
+    if not np.isfinite(marginal.log_density(state)).all():
+        state = valid_state(marginal, space, np.random.default_rng(0))
+        start = space.unconstrain(state)[0]
+    work = marginal.work(state)
+    if not forced and rest and work > _NUTS_FIXED_WORK + _NUTS_WORK_PER_ROW * (block.row_work + 6 * graph.size(*names)):
+        raise NotConjugateError(f"each draw would cost about {work:.0e} operations, more than NUTS needs")
+    return Laplace(
+        method="laplace",
+        summary=f"exact Metropolis-Hastings for {listed(names + rest)}, guided by a Laplace approximation",
+        treatments=dict.fromkeys(names, "moved jointly under a Laplace approximation, with an exact correction")
+        | dict.fromkeys(rest, "proposed from its approximate marginal posterior, with an exact correction"),
+        reasons=reasons,
+        block=block,
+        marginal=marginal,
+        space=space,
+        start=start,
+        work=work,
+        forced=forced,
+    )

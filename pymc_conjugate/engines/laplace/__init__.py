@@ -1,0 +1,19 @@
+"""Exact MCMC for GLMs and mixed models, in the coordinates that a Laplace approximation makes standard Normal."""
+
+from pymc_conjugate.engines.laplace import independent
+from pymc_conjugate.engines.laplace.approximation import approximate
+from pymc_conjugate.engines.laplace.whitened import Whitened
+from pymc_conjugate.engines.options import Draws, Options
+from pymc_conjugate.planning.laplace import Laplace
+
+
+def sample(route: Laplace, options: Options) -> Draws:
+    """Propose everything at once where the approximation is close enough, and otherwise follow the gradient."""
+    model = Whitened(route)
+    proposal = approximate(model, options.rng, options.cores)
+    if (found := independent.sample(model, proposal, options)) is not None:
+        return found
+
+    from pymc_conjugate.engines.laplace import hamiltonian
+
+    return hamiltonian.sample(model, proposal, options)
