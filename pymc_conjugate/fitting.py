@@ -3,7 +3,7 @@
 import numbers
 import warnings
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import numpy as np
 from pymc.model.core import BaseModel
@@ -11,19 +11,26 @@ from pymc.util import RandomState, get_random_generator
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from pymc_conjugate.engines.advi import fit_advi
+from pymc_conjugate.engines.variational.cavi import fit_cavi
+from pymc_conjugate.engines.variational.svi import fit_svi
 from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.graph.minibatch import minibatch_size, with_whole_data, without_unit_scaling
+from pymc_conjugate.graph.model import ModelGraph, resolve_model
 from pymc_conjugate.planning.planner import Planner
-from pymc_conjugate.planning.validation import require_informed
+from pymc_conjugate.planning.validation import require_informed, validate
+from pymc_conjugate.planning.variational.advice import VERY_MANY_ROWS, most_rows
 from pymc_conjugate.results.approximation import Approximation, Family, VariationalPosterior
+from pymc_conjugate.results.mean_field import MeanFieldFamily
 from pymc_conjugate.solving import solve
 
-# An engine takes (graph, rng, *, max_iter, tolerance, on_step) and returns its family, its ELBO after each step and
-# whether it converged. It raises NotConjugateError, before any long work, if it does not apply.
-ENGINES: dict[str, Callable[..., tuple[Family, np.ndarray, bool]]] = {
-    "advi": partial(fit_advi, full_rank=False),
-    "fullrank_advi": partial(fit_advi, full_rank=True),
+ENGINES = {
+    "cavi": ("factorised", "starts"),
+    "svi": ("factorised", "starts", "batch_size"),
+    "advi": (),
+    "fullrank_advi": (),
 }
+"""The variational methods, with the options that only they take."""
+
 _POOR_PARETO_K = 0.7
 _PARETO_DRAWS = 4000
 
@@ -32,6 +39,9 @@ def fit(
     method: str = "auto",
     *,
     model: BaseModel | None = None,
+    batch_size: int | None = None,
+    factorised: bool = False,
+    starts: int | None = None,
     max_iter: int = 5000,
     tolerance: float | None = None,
     random_seed: RandomState = None,
@@ -41,16 +51,26 @@ def fit(
 
     Parameters
     ----------
-    method : {"auto", "exact", "advi", "fullrank_advi"}
-        "auto" gives the exact posterior where there is one, and otherwise runs "advi". That fits independent
-        Gaussians on the unconstrained scale; "fullrank_advi" also fits their correlations.
+    method : {"auto", "exact", "cavi", "svi", "advi", "fullrank_advi"}
+        "cavi" makes closed-form coordinate updates, and "svi" makes them from minibatches. "advi" fits independent
+        Gaussians on the unconstrained scale; "fullrank_advi" also fits their correlations. "auto" gives the exact
+        posterior where there is one, else "cavi" ("svi" for minibatches or from five million rows), else "advi".
     model : pymc.Model, optional
         By default the model in context.
+    batch_size : int, optional
+        The rows in SVI's first steps; batches grow as the fit settles. By default that of `pm.Minibatch`, or 2,048.
+    factorised : bool
+        Whether CAVI and SVI treat every Gaussian element as independent, as textbooks do. Intervals are then too narrow.
+    starts : int, optional
+        How many guesses at a mixture's labels CAVI and SVI try; 8 by default.
     max_iter : int
-        The most optimiser steps to take.
+        The most steps to take.
     tolerance : float, optional
-        ADVI has converged when a refit on more draws moves no mean by this many sds and no sd by this fraction.
-        By default 0.1.
+        CAVI has converged when two sweeps in a row raise the ELBO by less than this; by default 1e-6, plus 1e-9 for
+        each row of a mixture or a logistic or Student-t likelihood. SVI stops early when noise costs the ELBO less than
+        this for each such row; by default 2e-5 if it was asked for by name and has over a million rows, else 0.
+        ADVI has converged when a refit on more draws moves no mean by this many sds and no sd by this fraction; by
+        default 0.1.
     random_seed : int or numpy.random.Generator, optional
         Makes the fit reproducible.
     progressbar : bool
@@ -68,53 +88,102 @@ def fit(
     Warns
     -----
     UserWarning
-        If the fit did not converge, or if its Pareto k shows it to be poor.
+        If the fit did not converge, if its Pareto k shows it to be poor, or if SVI stopped early.
 
     Examples
     --------
     >>> with pm.Model():
-    ...     mu = pm.StudentT("mu", nu=3)
-    ...     pm.Normal("y", mu, 1, observed=[0.3, 1.2, 0.8])
+    ...     mu, sigma = pm.Normal("mu"), pm.HalfNormal("sigma")
+    ...     y = pm.Normal("y", mu, sigma, observed=[0.3, 1.2, 0.8, -0.4, 0.1, 1.9, 0.6, 0.9])
     ...     approximation = pmc.fit(random_seed=1)
     >>> approximation.method, approximation.converged
-    ('advi', True)
+    ('cavi', True)
     """
-    methods = ("auto", "exact", *ENGINES)
-    if method not in methods:
-        raise ValueError(f"method must be one of {', '.join(methods)}, not {method!r}")
-    if not isinstance(max_iter, numbers.Integral) or max_iter < 1:
-        raise ValueError(f"max_iter must be a positive whole number, not {max_iter!r}")
-    if tolerance is not None and not tolerance > 0:
-        raise ValueError(f"tolerance must be positive, not {tolerance!r}")
-
-    if method not in ENGINES:
+    options = {"batch_size": batch_size, "factorised": factorised or None, "starts": starts}
+    options = {key: value for key, value in options.items() if value is not None}
+    _check_arguments(method, options, max_iter, tolerance)
+    if method == "exact" or (method == "auto" and not factorised):
         try:
             return _exact(model)
         except NotConjugateError:
             if method == "exact":
                 raise
-        method = "advi"
 
-    graph, rng = Planner(model).graph, get_random_generator(random_seed)
+    model, rng = resolve_model(model), get_random_generator(random_seed)
+    if (size := minibatch_size(model)) is not None:
+        options.setdefault("batch_size", size)
+    graph = Planner(with_whole_data(model)).graph
+    if size is not None:
+        validate(graph := without_unit_scaling(graph))
     require_informed(graph)
+    attempts = [(method, tolerance)]
+    if method == "auto":
+        is_streamed = "batch_size" in options or most_rows(graph) >= VERY_MANY_ROWS
+        attempts = [("svi", tolerance or 0.0) if is_streamed else ("cavi", tolerance), ("advi", tolerance)]
+
     columns = SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not progressbar) as progress:
-        task = progress.add_task(f"{method}: starting", total=None)
+        task, refusals = progress.add_task("starting", total=None), []
 
         def show(elbo: float) -> None:
             progress.update(task, description=f"{method}: ELBO {elbo:,.2f}")
 
-        family, elbo, converged = ENGINES[method](graph, rng, max_iter=max_iter, tolerance=tolerance, on_step=show)
+        for method, tolerance in attempts:
+            own = {key: value for key, value in options.items() if key in ENGINES[method]}
+            try:
+                family, elbo, converged = _run(method, graph, rng, show, max_iter=max_iter, tolerance=tolerance, **own)
+                break
+            except NotConjugateError as error:
+                refusals.append(error)
+        else:
+            raise _together(refusals) from None
         tail_shape = _tail_shape(family.log_weights(_PARETO_DRAWS, rng))
 
     if not converged:
         advice = "Raise max_iter" if len(elbo) >= max_iter else "Look for an improper posterior or a hard bound"
         message = f"{method} did not converge in {len(elbo)} steps, so its answer is unreliable. {advice}"
         warnings.warn(f"{message}, or use pmc.sample.", stacklevel=2)
+    elif isinstance(family, MeanFieldFamily) and family.fitted.stray > 0.5:
+        message = f"svi stopped early, so its means may be about {family.fitted.stray:.1f} sds from the optimum"
+        warnings.warn(f"{message}. With tolerance=0 it finishes on all rows.", stacklevel=2)
     elif tail_shape > _POOR_PARETO_K:
         message = f"{method} converged to a poor approximation (Pareto k {tail_shape:.2f}, above {_POOR_PARETO_K})"
         warnings.warn(f"{message}: its intervals may be too narrow. pmc.sample gives the posterior.", stacklevel=2)
     return Approximation(method, elbo, converged, tail_shape, VariationalPosterior(graph, family, method))
+
+
+def _check_arguments(method: str, options: dict[str, Any], max_iter: int, tolerance: float | None) -> None:
+    methods = ("auto", "exact", *ENGINES)
+    if method not in methods:
+        raise ValueError(f"method must be one of {', '.join(methods)}, not {method!r}")
+    for key, value in (options | {"max_iter": max_iter}).items():
+        if key != "factorised" and (not isinstance(value, numbers.Integral) or value < 1):
+            raise ValueError(f"{key} must be a positive whole number, not {value!r}")
+        if key in options and method != "auto" and key not in ENGINES.get(method, ()):
+            takers = " and ".join(name for name, keys in ENGINES.items() if key in keys)
+            raise ValueError(f"{key} is an option of {takers}, not of {method}")
+    if tolerance is not None and not (tolerance > 0 or (tolerance == 0 and method == "svi")):
+        raise ValueError(f"tolerance must be positive, not {tolerance!r}")
+
+
+def _run(
+    method: str, graph: ModelGraph, rng: np.random.Generator, on_step: Callable[[float], None], **options: Any
+) -> tuple[Family, np.ndarray, bool]:
+    """The fitted family, the ELBO after each step, and whether the fit converged."""
+    if method in {"cavi", "svi"}:
+        fitted, elbo, converged = (fit_cavi if method == "cavi" else fit_svi)(graph, rng, on_step=on_step, **options)
+        return MeanFieldFamily(fitted), elbo, converged
+    from pymc_conjugate.engines.advi import fit_advi
+
+    return fit_advi(graph, rng, full_rank=method == "fullrank_advi", on_step=on_step, **options)
+
+
+def _together(refusals: list[NotConjugateError]) -> NotConjugateError:
+    if len(refusals) == 1:
+        return refusals[0]
+    error = NotConjugateError(f"CAVI does not apply:\n{refusals[0]}\nNor does ADVI:\n{refusals[1]}")
+    error.reasons = refusals[0].reasons | refusals[1].reasons
+    return error
 
 
 def _tail_shape(log_weights: np.ndarray) -> float:

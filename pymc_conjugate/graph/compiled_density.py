@@ -4,9 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
-from pymc.data import MinibatchOp
 from pymc.logprob.transforms import LogTransform
-from pymc.model.transform import remove_minibatched_nodes
 from pymc.pytensorf import join_nonshared_inputs, rewrite_pregrad
 from pytensor.compile.mode import Mode
 from pytensor.gradient import NullTypeGradError
@@ -16,6 +14,7 @@ from pytensor.tensor.sharedvar import TensorSharedVariable
 from pytensor.tensor.type import discrete_dtypes
 
 from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.graph.minibatch import with_whole_data
 from pymc_conjugate.numerics import State
 
 _PYTHON_MODE = Mode(linker="py", optimizer=None)
@@ -36,10 +35,7 @@ class CompiledDensity:
         if discrete := [rv.name for rv in model.free_RVs if rv.dtype in discrete_dtypes]:
             raise NotConjugateError(dict.fromkeys(discrete, "discrete, and this method needs gradients"))
         point = model.initial_point(random_seed=int(rng.integers(2**30)))
-        observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
-        inputs = ancestors([*model.basic_RVs, *model.potentials, *observed])
-        if any(variable.owner and isinstance(variable.owner.op, MinibatchOp) for variable in inputs):
-            model = remove_minibatched_nodes(model)
+        model = with_whole_data(model)
         values = [model.rvs_to_values[rv] for rv in model.free_RVs]
         parts = [point[value.name] for value in values]
         self.start = np.concatenate([part.ravel() for part in parts]).astype(float)

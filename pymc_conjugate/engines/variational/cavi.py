@@ -1,0 +1,52 @@
+"""Coordinate ascent: every sweep reads all rows."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pymc_conjugate.engines.variational.ascent import Climb, all_rows, climb
+from pymc_conjugate.engines.variational.mean_field import MeanField
+from pymc_conjugate.engines.variational.starts import STARTS, best_start
+from pymc_conjugate.engines.variational.verification import verify
+from pymc_conjugate.graph.model import ModelGraph
+from pymc_conjugate.planning.forward import unobserved_below
+from pymc_conjugate.planning.variational.objective import Objective
+
+
+def level_gain(objective: Objective) -> float:
+    """The gain in the ELBO below which a sweep counts as level."""
+    return 1e-6 + 1e-9 * objective.local_rows
+
+
+def fit_mean_field(
+    graph: ModelGraph, rng: np.random.Generator, factorised: bool, run: Callable[[Objective], Climb]
+) -> tuple[MeanField, np.ndarray, bool]:
+    """Derive the updates, `run` them and check the result. Returns the family, the ELBOs and whether it converged."""
+    forward = unobserved_below(graph)
+    with np.errstate(all="ignore"):
+        objective = Objective(graph.rewritten(drop=forward), factorised=factorised)
+        last, elbo, converged, loss = run(objective)
+        fitted = MeanField(graph, forward, objective, last, loss)
+        verify(fitted, rng)
+        fitted.require_order(rng)
+    return fitted, np.array(elbo), converged
+
+
+def fit_cavi(
+    graph: ModelGraph,
+    rng: np.random.Generator,
+    *,
+    max_iter: int,
+    tolerance: float | None,
+    on_step: Callable[[float], None],
+    factorised: bool = False,
+    starts: int = STARTS,
+) -> tuple[MeanField, np.ndarray, bool]:
+    """Return the fitted family, the ELBO after each sweep, and whether the fit converged."""
+
+    def run(objective: Objective) -> Climb:
+        point = best_start(objective, rng, starts, on_step)
+        batches, gain = list(all_rows(objective)), tolerance or level_gain(objective)
+        return climb(objective, lambda: batches, point, max_iter=max_iter, tolerance=gain, on_step=on_step)
+
+    return fit_mean_field(graph, rng, factorised, run)

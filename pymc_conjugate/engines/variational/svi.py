@@ -1,0 +1,85 @@
+"""Stochastic variational inference: natural-gradient steps on minibatches.
+
+The natural gradient of the ELBO points from the present coefficients of the statistics to those that a minibatch,
+scaled up to the whole data, would give. So a step is a running average, and its size is the batch's share of the rows
+that the average holds. When a gradient points back against the last step, noise has overtaken progress and the batch
+grows. Once it would be half the data, whole passes finish the fit, still a chunk at a time.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from pymc_conjugate.engines.variational.ascent import Climb, Point, all_rows, climb, require_finite, sweep
+from pymc_conjugate.engines.variational.cavi import fit_mean_field, level_gain
+from pymc_conjugate.engines.variational.mean_field import MeanField
+from pymc_conjugate.engines.variational.starts import STARTS, best_start, pilot_rows, sample_rows
+from pymc_conjugate.graph.model import ModelGraph
+from pymc_conjugate.numerics import slices
+from pymc_conjugate.planning.variational.local import Batch
+from pymc_conjugate.planning.variational.objective import CHUNK_ROWS, Objective
+
+BATCH_SIZE = 2048
+_GROWTH = 1.4
+# Up to this many rows, finishing with whole passes is quick, and so is done unless a tolerance is given.
+_FEW_ROWS = 1_000_000
+_LOSS_PER_ROW = 2e-5
+_AVERAGED_STEPS = 3
+
+
+def _minibatch(objective: Objective, count: int, rng: np.random.Generator) -> Iterator[tuple[Batch, float]]:
+    for local in objective.locals:
+        for part in slices(min(count, local.size), CHUNK_ROWS):
+            # Each chunk samples a run of the data of its own, so nothing as long as the batch is held either.
+            start, stop = (end * local.size // min(count, local.size) for end in (part.start, part.stop))
+            rows = start + sample_rows(stop - start, part.stop - part.start, rng)
+            yield local.batch(rows), (stop - start) / len(rows)
+
+
+def fit_svi(
+    graph: ModelGraph,
+    rng: np.random.Generator,
+    *,
+    max_iter: int,
+    tolerance: float | None,
+    on_step: Callable[[float], None],
+    factorised: bool = False,
+    starts: int = STARTS,
+    batch_size: int = BATCH_SIZE,
+) -> tuple[MeanField, np.ndarray, bool]:
+    """Return the fitted family, the ELBO after each step, and whether the fit converged.
+
+    It stops early once noise costs the ELBO less than `tolerance` for each row. The ELBO of a step on a minibatch is
+    estimated from all rows read so far.
+    """
+
+    def run(objective: Objective) -> Climb:
+        point = best_start(objective, rng, starts, on_step)
+        size = max((local.size for local in objective.locals), default=0)
+        allowed = (_LOSS_PER_ROW * (size > _FEW_ROWS) if tolerance is None else tolerance) * objective.local_rows
+        count, held = float(batch_size), float(pilot_rows(objective))
+        elbo, losses, read, previous = list[float](), list[float](), 0.0, None
+        while 2 * count < size and held < size:
+            last = require_finite(sweep(objective, _minibatch(objective, int(count), rng), point))
+            read += count
+            elbo.append(elbo[-1] + (last.elbo - elbo[-1]) * count / read if elbo else last.elbo)
+            on_step(elbo[-1])
+            gradient, rate = last.totals - objective.padded(point.totals), count / max(held, 2 * count)
+            if previous is not None:
+                # Expected statistics are dual to their coefficients, so these are inner products in Fisher's metric.
+                statistics, step, last_rate = previous
+                moved = last.q.statistics[: len(statistics)] - statistics
+                losses.append(abs(step @ moved) / (4 * last_rate))
+                if gradient[: len(moved)] @ moved <= 0:
+                    count *= _GROWTH
+            loss = float(np.mean(losses[-_AVERAGED_STEPS:])) if len(losses) >= _AVERAGED_STEPS else np.inf
+            is_quiet = rate == 0.5 and loss < allowed
+            if is_quiet or len(elbo) == max_iter:
+                return Climb(last._replace(elbo=elbo[-1]), elbo, is_quiet, loss)
+            previous = last.q.statistics, rate * gradient, rate
+            point = Point(objective.padded(point.totals) + rate * gradient, last.q.moments)
+        limits = {"max_iter": max_iter - len(elbo), "tolerance": level_gain(objective)}
+        finish = climb(objective, lambda: all_rows(objective), point, on_step=on_step, **limits)
+        return finish._replace(elbo=elbo + finish.elbo)
+
+    return fit_mean_field(graph, rng, factorised, run)

@@ -1,0 +1,75 @@
+"""Checks the derived statistics against the model's own log density."""
+
+import numpy as np
+
+from pymc_conjugate.engines.variational.mean_field import MeanField
+from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.graph.density import joint_density, log_density
+from pymc_conjugate.graph.model import Factor, ModelGraph
+from pymc_conjugate.graph.program import Program, chunkable_rows
+from pymc_conjugate.numerics import EPSILON, State, select
+from pymc_conjugate.planning.marginal import MOST_NOISE, disagreement
+from pymc_conjugate.planning.variational.local import LabelBatch, Local
+from pymc_conjugate.planning.variational.objective import Objective
+from pymc_conjugate.planning.variational.statistics import IMPOSSIBLE
+
+_CHECKED_ROWS = 512
+_CHECKED_VALUES = 3
+
+
+def verify(fitted: MeanField, rng: np.random.Generator) -> None:
+    """Raise `NotConjugateError` unless the statistics give the model's log density at a draw from q.
+
+    Factors without local variables are checked whole, the others on their first rows.
+    """
+    objective, last = fitted.objective, fitted.last
+    if last.noise > MOST_NOISE + 1e-13 * abs(last.elbo):
+        raise NotConjugateError("rounding spoils the coordinate updates, as it does when columns are collinear")
+    state, coordinates, _ = fitted.draw_globals(2, rng)
+    batches = [local.batch(np.arange(min(local.size, _CHECKED_ROWS))) for local in objective.locals]
+    points, _ = objective.step.at(coordinates, state)
+    fixed = objective.padded(objective.fixed)
+    pairs = [(points @ fixed, joint_density(objective.graph, objective.plain)(state), np.abs(points) @ np.abs(fixed))]
+    state, point = select(state, slice(1)), points[0]
+    for local, batch in zip(objective.locals, batches, strict=True):
+        if isinstance(batch, LabelBatch) and local.label and local.label.explicit:
+            odds = batch.log_odds(point)
+            for k in rng.permutation(len(odds))[:_CHECKED_VALUES]:
+                pairs.append((odds[k], _label_rows(objective, local, state, k), np.zeros(1)))
+        else:
+            factor = objective.model_graph.factors[local.name.removesuffix("/label")]
+            graph = objective.model_graph
+            if np.prod(graph.rows(factor)) == local.size:
+                pairs.append((batch.exact(point), _first_rows(graph, factor, state), np.zeros(1)))
+            else:
+                whole = local.batch(np.arange(local.size)).exact(point).sum()
+                orders = joint_density(objective.graph, [objective.graph.factors[f"{factor.name}/orders"]])({})
+                pairs.append((whole + orders, joint_density(graph, [factor])(state), np.zeros(1)))
+    for derived, own, magnitude in pairs:
+        count = min(len(derived), len(own))
+        derived, own = (np.maximum(x[:count], IMPOSSIBLE / 2) for x in (derived, own))
+        tolerance = 2e-3 + 1e-7 * np.abs(own) + 100 * (EPSILON * magnitude + last.noise)
+        if not np.all(np.abs(derived - own) <= tolerance):
+            names = list(objective.model_graph.latents)
+            if np.all(own > IMPOSSIBLE / 2):
+                raise disagreement(names)
+            raise NotConjugateError(dict.fromkeys(names, "the model's density is not finite everywhere on its support"))
+
+
+def _first_rows(graph: ModelGraph, factor: Factor, state: State, *, whole: bool = False) -> np.ndarray:
+    term = log_density(graph, factor)
+    program = Program(graph.expressions, [term], None if whole else chunkable_rows(graph.expressions.shape(term)))
+    return next(program.chunks(state))[0].ravel()
+
+
+def _label_rows(objective: Objective, local: Local, state: State, value: int) -> np.ndarray:
+    """The first labels' log density with their children's rows, when all have one value."""
+    graph, name = objective.model_graph, local.name
+    state = state | {name: np.broadcast_to(np.int64(value), (1, *graph.shape(name)))}
+    owners = {part.factor.name.rpartition("/")[0]: part.owner for part in local.label.components} if local.label else {}
+    found = _first_rows(graph, graph.factors[name], state)
+    for child, owner in owners.items():
+        rows = _first_rows(graph, graph.factors[child], state, whole=owner is not None)
+        rows = rows if owner is None else np.bincount(owner, rows, local.size)
+        found = found[: len(rows)] + rows[: len(found)]
+    return found
