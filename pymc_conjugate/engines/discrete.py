@@ -28,7 +28,7 @@ def _draw_block(block: Block, given: State, elements: int, options: Options) -> 
         )
     parts = [
         draw_wanted([block.condition(select(given, slice(row, row + 1)))], options, options.rng, count)
-        for row, count in zip(first, np.bincount(place), strict=True)
+        for row, count in zip(first, np.bincount(place).tolist(), strict=True)
     ]
     order = np.argsort(np.argsort(place, kind="stable"))
     return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}

@@ -6,7 +6,7 @@ Cliques of the same level and form are processed together, so a chain or a set o
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 
 import numpy as np
@@ -58,6 +58,8 @@ class JunctionTree:
     ----------
     length
         The number of entries in the flat array. The first is the table over no sites.
+    given_length
+        The number of leading entries that hold the tables of `scopes`, in their order.
     work
         The number of entries in all cliques.
     """
@@ -69,13 +71,18 @@ class JunctionTree:
         cliques = triangulate(self._sizes, given)
         self._starts: dict[tuple[int, ...], int] = {(): 0}
         self.length = 1
-        for scope in (*given, *(clique.separator for clique in cliques)):
-            if scope not in self._starts:
-                self._starts[scope] = self.length
-                self.length += math.prod([self._sizes[site] for site in scope])
+        self._lay_out(given)
+        self.given_length = self.length
+        self._lay_out(clique.separator for clique in cliques)
         self.stages = self._staged(cliques)
         self.work = sum(math.prod(stage.shape) * len(stage.sites) for stage in self.stages)
         self.width = max((len(clique.separator) for clique in cliques), default=0)
+
+    def _lay_out(self, scopes: Iterable[tuple[int, ...]]) -> None:
+        for scope in scopes:
+            if scope not in self._starts:
+                self._starts[scope] = self.length
+                self.length += math.prod([self._sizes[site] for site in scope])
 
     def _staged(self, cliques: list[Clique]) -> list[_Stage]:
         turn, buckets, forms = (
@@ -102,6 +109,10 @@ class JunctionTree:
             members = np.array(sorted(rows, key=lambda row: row[len(shape)]))
             stages.append(_Stage(shape, [spread(shape, axes) for axes in patterns], members))
         return stages
+
+    def holds(self, sites: np.ndarray) -> bool:
+        """Whether the flat array has a table over these sites, in increasing order."""
+        return tuple(sites.tolist()) in self._starts
 
     def entries(self, scope: np.ndarray) -> np.ndarray:
         """Where some tables of one shape lie in the flat array, as (*shape, table)."""

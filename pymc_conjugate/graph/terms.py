@@ -37,7 +37,10 @@ def additive_terms(expressions: Expressions, density: Variable) -> list[Variable
 
 def unclaimed_terms(expressions: Expressions, rows: Variable) -> list[Variable]:
     """The terms of one of `Marginal.unclaimed`, whose parameter checks hold for the claimed rows too."""
-    return _checked_by_row(expressions, expressions.resolve(rows.owner.inputs[2]), rows.owner.inputs[0])
+    is_claimed, _, density = expressions.inputs(rows)
+    while ops.op_name(density) == "Alloc":
+        density = expressions.inputs(density)[0]
+    return _checked_by_row(expressions, density, pt.broadcast_to(is_claimed, expressions.shape(rows)))
 
 
 def _summands(expressions: Expressions, var: Variable) -> list[tuple[Variable, float]]:
@@ -51,6 +54,8 @@ def _summands(expressions: Expressions, var: Variable) -> list[tuple[Variable, f
             return []
         scale = np.prod([np.float64(expressions.value(x).item()) for x in inputs if x is not unknown[0]])
         return [(unknown[0], float(scale if name == "Mul" else 1 / scale))] if 0 < abs(scale) < np.inf else []
+    if name == "Alloc":
+        return [(inputs[0], expressions.size(var) / expressions.size(inputs[0]))]
     signs = (1,) * len(inputs) if name in {"Add", "MakeVector", "Join"} else _SIGNS.get(name)
     if signs is None or var.type.dtype == "bool":
         return []

@@ -1,5 +1,6 @@
 """Conjugate blocks below a change point, whose statistics at each of its values are prefix sums over the rows."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from pymc_conjugate.families.elimination import Elimination
 from pymc_conjugate.families.messages import Message
 from pymc_conjugate.families.quadratic import Quadratic, Rows, scramble
 from pymc_conjugate.graph.density import Total
+from pymc_conjugate.graph.expressions import Expressions
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.program import Program
 from pymc_conjugate.graph.residuals import Residual
@@ -30,8 +32,8 @@ _FEW = 32
 _MOST_SUMS = 1 << 26
 
 
-class _TooManySumsError(Exception):
-    """The prefix sums of a block would not fit."""
+class _NoPrefixSumsError(Exception):
+    """A block has no threshold link, or its prefix sums would not fit."""
 
 
 def change_point(sites: Sites, names: Sequence[str], rows: int) -> str | None:
@@ -42,12 +44,12 @@ def change_point(sites: Sites, names: Sequence[str], rows: int) -> str | None:
 
 def build_block(graph: ModelGraph, sites: Sites, candidate: Candidate) -> Block:
     """A candidate's block, with prefix sums where it reads a change point."""
-    rows = max(int(np.prod(graph.rows(factor))) for factor in candidate.factors)
+    rows = max(math.prod(graph.rows(factor)) for factor in candidate.factors)
     name, build = change_point(sites, sites.read_by(candidate.given), rows), candidate.build
     if name and isinstance(build, partial) and build.func in _SWITCHED:
         try:
             return _SWITCHED[build.func](name, sites.values(name), *build.args)
-        except _TooManySumsError:
+        except _NoPrefixSumsError:
             pass
     return build()
 
@@ -68,30 +70,32 @@ class SwitchedScalarBlock(ScalarBlock):
         for link in links:
             shape = expressions.shape(link.fields["value"])
             if expressions.mask(*link.inputs) == expressions.bits([change]) and link.factor.kind != "MvNormal":
-                if graph.size(name) * max(len(values), np.prod(shape)) > _MOST_SUMS // 8:
-                    raise _TooManySumsError
+                if graph.size(name) * max(len(values), math.prod(shape)) > _MOST_SUMS // 8:
+                    raise _NoPrefixSumsError
                 if (found := threshold_breaks(expressions, link.inputs, change, values, shape)) is not None:
-                    breaks[link] = found
+                    # A Multinomial's categories make one row.
+                    found = found.reshape(-1, shape[-1] if link.factor.kind == "Multinomial" else 1)
+                    if np.all(found == found[:, :1]):
+                        breaks[link] = found[:, 0]
         super().__init__(graph, name, family, [link for link in links if link not in breaks])
         self.links, self.factors = links, (graph.factors[name], *(link.factor for link in links))
         self._change, self._least = change, values.min()
-        self._sums = [
-            self._prefix_message(link, Program(expressions, link.inputs), values, found)
-            for link, found in breaks.items()
-        ]
+        self._sums = [self._prefix_message(expressions, link, values, found) for link, found in breaks.items()]
         # The fixed children alone do not say which elements are alike.
         self.distinct_increments = None
 
-    def _prefix_message(self, link: ChildLink, program: Program, values: np.ndarray, breaks: np.ndarray) -> Message:
-        sides = []
+    def _prefix_message(
+        self, expressions: Expressions, link: ChildLink, values: np.ndarray, breaks: np.ndarray
+    ) -> Message:
+        program, shape, sides = Program(expressions, link.inputs), expressions.shape(link.fields["value"]), []
         for end in (values[:1], values[-1:]):
             # With the rows as the batch, each sends a message of its own.
-            rows = [np.broadcast_to(x[0], breaks.shape).reshape(-1, 1) for x in program({self._change: end})]
+            rows = [np.broadcast_to(x[0], shape).reshape(len(breaks), -1) for x in program({self._change: end})]
             with np.errstate(all="ignore"):
                 increments, constant = self.send(link.child(rows), self.shape)
-            sides.append([by_break(part, breaks.ravel(), len(values)) for part in (*increments, constant)])
-        *increments, constant = (prefix_sums(np.stack(pair)) for pair in zip(*sides, strict=True))
-        return Message(tuple(increments), constant)
+            sides.append([by_break(part, breaks, len(values)) for part in (*increments, constant)])
+        sums = [prefix_sums(np.stack(pair)) for pair in zip(*sides, strict=True)]
+        return Message(tuple(sums[:-1]), sums[-1])
 
     def message(self, state: State) -> Message | None:
         """All that the children say."""
@@ -161,6 +165,8 @@ class SwitchedGaussianBlock(GaussianBlock):
                 deviation, sigma = (fixed_at(expressions, var, latent, end) for var in outputs)
                 parts.append(replace(residual, deviation=deviation, sigma=sigma))
                 self._sides[len(parts) - 1] = _Side(side, parts[-1], breaks)
+        if not self._sides:
+            raise _NoPrefixSumsError
         super().__init__(graph, names, dict.fromkeys(residuals, ()) | {next(iter(residuals)): parts})
         plain = [design for place, design in enumerate(self._designs) if place not in self._sides]
         extras = [side.residual.extra for side in self._sides.values() if side.side and side.residual.extra is not None]
@@ -183,7 +189,9 @@ class SwitchedGaussianBlock(GaussianBlock):
             with np.errstate(all="ignore"):
                 constants = np.broadcast_to(-np.log(coefficient, dtype=float) - LOG_2PI / 2, side.breaks.shape)
             fixed += self._summed(side, breaks, constants.ravel())
-            for element in np.unique(index) if values is not None else ():
+            if values is None:
+                continue
+            for element in np.unique(index):
                 scales.append(values[element])
                 self._counts.append(prefix_sums(self._summed(side, breaks, index == element)))
         self._constants = prefix_sums(fixed)
@@ -208,7 +216,7 @@ class SwitchedGaussianBlock(GaussianBlock):
         keys, place = compact(rows.feature * size + rows.column)
         groups = np.unique(rows.weight_feature).tolist()
         if len(groups) * len(keys) ** 2 * max(self._positions, 1 << 14) > 2 * _MOST_SUMS:
-            raise _TooManySumsError
+            raise _NoPrefixSumsError
         design = np.bincount(place * count + rows.row, rows.coefficient, len(keys) * count).reshape(len(keys), count)
         columns = list(zip(*(part.tolist() for part in np.divmod(keys, size)), design, strict=True))
         for third in groups:
@@ -229,7 +237,7 @@ class SwitchedGaussianBlock(GaussianBlock):
                     for key, product in self._products(rows):
                         sums[key][side.side] += np.bincount(own, product, self._positions + 1)
                     if len(sums) * self._positions > _MOST_SUMS:
-                        raise _TooManySumsError
+                        raise _NoPrefixSumsError
             places = [place for place in range(len(self._designs)) if place not in self._sides]
             plain = (rows for place in places for rows in self._chunks(place) if len(rows.row))
             self.quadratic = quadratic = _SwitchedQuadratic(

@@ -192,6 +192,18 @@ class Network:
         flat[0] += np.where(np.isfinite(rest), rest, -np.inf)
         return NetworkConditional(self.sites, Calibration(self.tree, flat))
 
+    def joint(self, own: np.ndarray, known: "NetworkConditional") -> np.ndarray:
+        """The joint probabilities of distinct sites, one axis each, in a network whose conditional is `known`."""
+        if (count := self.sites.count(own)) > MOST_ENTRIES:
+            raise NotConjugateError(f"that joint table would hold {count:.1e} numbers; the limit is {MOST_ENTRIES:.1e}")
+        scope, tree, calibration = np.sort(own)[None], self.tree, known.calibration
+        if not tree.holds(scope[0]):
+            tree = JunctionTree(self.sites.sizes, [*self.scopes, scope])
+            flat = np.zeros((tree.length, 1))
+            flat[: self.tree.given_length] = self._fixed_sum[: self.tree.given_length]
+            calibration = Calibration(tree, flat)
+        return calibration.probabilities[0][tree.entries(scope)][..., 0, 0].transpose(np.argsort(np.argsort(own)))
+
     def work(self, state: State) -> int:
         """Roughly how many array elements one value of the batch costs."""
         varying = sum(tables.work(state) for tables in self.tables if tables.term.given)

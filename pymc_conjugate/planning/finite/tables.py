@@ -124,7 +124,7 @@ class Enumerated:
     def _by_table(self, rows: np.ndarray) -> np.ndarray:
         rows = rows.sum(axis=tuple(range(1, rows.ndim)) if self._shared is None else self._shared)
         rows = rows.reshape(len(rows), -1)
-        if self._order is None:
+        if self._order is None or self._firsts is None:
             return rows
         rows = rows.take(self._order, axis=1)
         return rows if self._count == len(self._order) else np.add.reduceat(rows, self._firsts, axis=1)

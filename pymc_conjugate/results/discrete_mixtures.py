@@ -1,0 +1,204 @@
+"""Whatever has a standard distribution given the finite latents, as a mixture over their joint values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy
+from pytensor.graph.basic import Variable
+
+from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.families.base import Family
+from pymc_conjugate.families.gamma import RATE_CHILDREN
+from pymc_conjugate.families.triangulation import MOST_ENTRIES
+from pymc_conjugate.graph.affine import AffineUse
+from pymc_conjugate.graph.links import BlockedLinkError, power_link
+from pymc_conjugate.graph.model import Factor, ModelGraph
+from pymc_conjugate.graph.program import Program
+from pymc_conjugate.numerics import aligned
+from pymc_conjugate.planning.discrete import Discrete
+from pymc_conjugate.planning.gaussian import GaussianConditional
+from pymc_conjugate.planning.scalar import ScalarConditional
+from pymc_conjugate.planning.scalar_links import link_child
+from pymc_conjugate.results.distributions import Distribution, Finite, Mixture
+from pymc_conjugate.results.exact_answers import Parameters
+from pymc_conjugate.results.family_marginals import marginal_of
+from pymc_conjugate.results.prior_distributions import KNOWN
+from pymc_conjugate.results.scalar_predictives import _PREDICTIVES, _picked
+
+# Components that together hold less than this share are below the rounding of the others.
+_NEGLIGIBLE = 1e-17
+
+
+class _Point(Distribution):
+    """All probability at one value."""
+
+    def __init__(self, value: np.ndarray) -> None:
+        self._value = value.astype(float)
+
+    def logpmf(self, k: np.ndarray) -> np.ndarray:
+        return np.where(k == self._value, 0.0, -np.inf)
+
+    def cdf(self, x: np.ndarray) -> np.ndarray:
+        return (x >= self._value).astype(float)
+
+    def mean(self) -> np.ndarray:
+        return self._value
+
+    def var(self) -> np.ndarray:
+        return np.zeros(self._value.shape)
+
+
+class Components:
+    """The likely joint values of the finite latents behind some latents, and the blocks given each.
+
+    Every array here has the components as its leading axis. `label` is the variable to name in a refusal.
+    """
+
+    def __init__(self, route: Discrete, label: str, names: Sequence[str]) -> None:
+        network, sites = route.network, route.network.sites
+        self._label, self._graph = label, network.graph
+        if unsolved := [name for name in names if name not in network.graph.latents]:
+            raise self._refusal(f"it depends on {unsolved[0]}, which has no data below it")
+        pairs = zip(network.marginal.blocks, network.parents, strict=True)
+        blocks = {block: parents for block, parents in pairs if not set(names).isdisjoint(block.names)}
+        read = {*names, *(name for parents in blocks.values() for name in parents)}
+        self._finite = [name for name in sites.numbers if name in read]
+        if sites.count(sites.of(self._finite)) > MOST_ENTRIES:
+            raise self._refusal("it is a mixture over too many discrete values; use sample()")
+        weights = network.joint(sites.of(self._finite), route.posterior).ravel()
+        kept = np.flatnonzero(weights > _NEGLIGIBLE / len(weights))
+        self._weights, self._state = weights[kept], sites.enumerated(self._finite, kept)
+        self._require_room((network.graph.size(*(name for block in blocks for name in block.names)),))
+        conditionals = {block: block.condition(self._state) for block in blocks}
+        self._parts = {name: part for block, part in conditionals.items() for name in block.names if name in names}
+
+    def _refusal(self, reason: str) -> NotConjugateError:
+        return NotConjugateError({self._label: reason})
+
+    def _require_room(self, shape: tuple[int, ...]) -> None:
+        if len(self._weights) * np.prod(shape) > MOST_ENTRIES:
+            raise self._refusal(f"its mixture of {len(self._weights):,} components is too large; use sample()")
+
+    def _spread(self, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        x = x.reshape(len(x), *x.shape[1 + max(x.ndim - 1 - len(shape), 0) :])
+        return np.broadcast_to(aligned(x, len(shape)), (len(self._weights), *shape))
+
+    def _values(self, graph: ModelGraph, outputs: Sequence[Variable], shape: tuple[int, ...]) -> list[np.ndarray]:
+        self._require_room(shape)
+        return [self._spread(x, shape) for x in Program(graph.expressions, outputs)(self._state)]
+
+    def _family(self, name: str) -> Family | None:
+        if not isinstance(part := self._parts[name], ScalarConditional):
+            return None
+        posterior, shape = part.posterior, part.block.shape
+        shapes = (shape[:-2], shape) if posterior.name == "Wishart" else (shape, shape)
+        return type(posterior)(*map(self._spread, posterior.natural, shapes))
+
+    def _normal(self, name: str) -> dict[str, np.ndarray]:
+        part = self._parts[name]
+        assert isinstance(part, GaussianConditional)
+        return {"mu": part.mean()[name], "sigma": np.sqrt(part.variance()[name])}
+
+    def marginal(self, name: str) -> Mixture:
+        """The elementwise marginals of a latent in a block."""
+        family = self._family(name)
+        return Mixture(self._weights, marginal_of(family) if family else KNOWN["Normal"](**self._normal(name)))
+
+    def params(self, name: str) -> Parameters:
+        """The weights and the components' parameters."""
+        family, shape = self._family(name), self._graph.shape(name)
+        params = {"w": self._weights} | (family.params() if family else self._normal(name))
+        return f"Mixture of {family.name if family else 'Normal'}", {
+            key: (np.moveaxis(self._spread(x[..., None, None] if key == "nu" else x, shape), 0, -1), ("component",))
+            for key, x in params.items()
+        }
+
+    def _families(self) -> dict[str, Family] | None:
+        """The posteriors of the blocks, if all are of one family with scalar elements."""
+        families = {name: family for name in self._parts if (family := self._family(name))}
+        kinds = {family.name for family in families.values()}
+        return families if len(families) == len(self._parts) and len(kinds) == 1 and kinds != {"Wishart"} else None
+
+    def _picked(self, picks: Sequence[tuple[Family, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+        """The two parameters of the element that each row picks, from whichever latent's index claims it."""
+        first, second, is_claimed = np.zeros(()), np.zeros(()), np.zeros((), dtype=bool)
+        for family, index in picks:
+            starts = aligned(np.arange(len(index)) * family.natural[0][0].size, index.ndim - 1)
+            a, b = _picked(family, index + np.sign(index) * starts)
+            first, second = np.where(index != 0, a, first), np.where(index != 0, b, second)
+            is_claimed = is_claimed | (index != 0)
+        if not is_claimed.all():
+            raise self._refusal("for some discrete values, some of its rows depend on no continuous variable")
+        return first, second
+
+    def _linear(self, graph: ModelGraph, var: Variable, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and variance of an expression that is affine in the Gaussian blocks."""
+        expressions, use = graph.expressions, AffineUse(graph.expressions)
+        own, blocks = expressions.bits(self._parts), dict.fromkeys(self._parts.values())
+        gaussians = [part for part in blocks if isinstance(part, GaussianConditional)]
+        is_blocked = any(mask & own for mask, _ in use.add(var)) or any(a & own and b & own for a, b in use.products)
+        if is_blocked or len(gaussians) < len(blocks):
+            raise self._refusal("it has no standard distribution even given the discrete variables")
+        self._require_room(shape)
+        program = Program(expressions, [var])
+        centre = self._state | {name: value for part in gaussians for name, value in part.mean().items()}
+        mean, variance = self._spread(program(centre)[0], shape), np.zeros(())
+        for part in gaussians:
+            for axis in range(part.block.basis.size - 1):
+                white = np.zeros(part.factorisation.pivots.shape)
+                white[axis] = 1
+                [moved] = program(centre | part.block.split(part.elements(white)))
+                variance = variance + (self._spread(moved, shape) - mean) ** 2
+        return mean, variance
+
+    def child(self, factor: Factor, graph: ModelGraph) -> Any:
+        """The distribution of each row of a factor's value."""
+        kind, params, shape = factor.kind, factor.params, graph.expressions.shape(factor.value)
+        if not self._parts and kind == "Categorical":
+            [p] = self._values(graph, [params["p"]], (*shape, graph.expressions.shape(params["p"])[-1]))
+            return Finite(np.tensordot(self._weights, p, 1))
+        if not self._parts and kind in KNOWN.keys() - {"Multinomial", "MvNormal"}:
+            return Mixture(self._weights, KNOWN[kind](*self._values(graph, list(params.values()), shape)))
+        if kind in _PREDICTIVES and (families := self._families()):
+            picks, scale = [], np.ones(())
+            for name, family in families.items():
+                link = link_child(graph, name, type(family), factor)
+                rows = link.child(self._values(graph, link.inputs, shape))
+                picks.append((family, rows.index))
+                if rows.coefficient is not None:
+                    scale = np.where(rows.index != 0, rows.coefficient, scale)
+            if not np.all(scale > 0):
+                raise self._refusal("for some discrete values, its rate is zero or negative")
+            a, b = self._picked(picks)
+            b = b / scale ** RATE_CHILDREN[kind].power(**rows.params) if kind in RATE_CHILDREN else b
+            return Mixture(self._weights, _PREDICTIVES[kind](a, b, **rows.params))
+        if kind != "Normal" or graph.expressions.mask(params["sigma"]) & graph.expressions.bits(self._parts):
+            raise self._refusal(f"a {kind} of these unknowns has no standard distribution")
+        (mean, variance), [sigma] = (
+            self._linear(graph, params["mu"], shape),
+            self._values(graph, [params["sigma"]], shape),
+        )
+        return Mixture(self._weights, KNOWN["Normal"](mean, np.sqrt(variance + sigma**2)))
+
+    def deterministic(self, var: Variable, graph: ModelGraph) -> Mixture:
+        """The elementwise marginals of an expression."""
+        expressions, shape = graph.expressions, graph.expressions.shape(var)
+        if not self._parts:
+            return Mixture(self._weights, _Point(*self._values(graph, [var], shape)))
+        if not (families := self._families()):
+            mean, variance = self._linear(graph, var, shape)
+            # SciPy takes no scale of 0, which a row has where the discrete values switch the block off.
+            return Mixture(self._weights, KNOWN["Normal"](mean, np.maximum(np.sqrt(variance), 1e-300)))
+        picks = []
+        for name, family in families.items():
+            try:
+                link = power_link(expressions, var, graph.latents[name].var)
+            except BlockedLinkError as blocked:
+                raise self._refusal(f"it reads {name} through {blocked}") from None
+            is_rate = family.name in {"Gamma", "InverseGamma"}
+            if link.coefficient is not None or link.power != 1.0 or (is_rate and link.complemented):
+                raise self._refusal(f"this function of {name} has no standard distribution")
+            picks.append((family, self._values(graph, [link.index], shape)[0]))
+        a, b = self._picked(picks)
+        return Mixture(self._weights, marginal_of(type(family)(a, b)) if is_rate else scipy.stats.beta(a, b))
