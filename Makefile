@@ -14,7 +14,8 @@ INSTALL := "$(UV)" pip install --quiet
 # Test workers and sampler processes already fill the cores.
 TEST_ENV := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MPLBACKEND=Agg
 
-QUICK_TESTS := tests/test_fit.py tests/test_compare.py
+# These need none of the optional packages.
+QUICK_TESTS := $(patsubst %,tests/test_%.py,pairs gaussian collapse fit compare)
 
 .PHONY: demo test lint bench test-oldest test-install clean
 
