@@ -1,8 +1,12 @@
 """`explain`: the route that a model would take, and why."""
 
+from contextlib import suppress
+
 from pymc.model.core import BaseModel
 
+from pymc_conjugate import bambi_models
 from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.graph.ops import is_float
 from pymc_conjugate.planning.planner import Planner
 from pymc_conjugate.planning.route import Route
 from pymc_conjugate.results.plan import Plan, VariablePlan
@@ -13,7 +17,7 @@ def explain(model: BaseModel | None = None) -> Plan:
 
     Parameters
     ----------
-    model : pymc.Model, optional
+    model : pymc.Model or bambi.Model, optional
         The model in context by default.
 
     Returns
@@ -30,31 +34,26 @@ def explain(model: BaseModel | None = None) -> Plan:
     >>> plan["sigma"].reason
     'Gamma prior on the standard deviation of y; Gamma is conjugate on its precision (tau=)'
     """
-    planner = Planner(model)
+    planner = Planner(bambi_models.pymc_model(model) if bambi_models.is_bambi(model) else model)
     route = next(planner.routes(), None) or _fallback(planner)
-    treatments = route.treatments | dict.fromkeys(planner.forward, "drawn last, given its parents")
+    treatments, blankets = dict(route.treatments), {}
+    # A model that cannot be read at all still gets its plan, with the reason among the notes.
+    with suppress(NotConjugateError):
+        blankets = {name: tuple(planner.graph.blanket(name)) for name in planner.graph.latents}
+        treatments = dict.fromkeys(planner.forward, "drawn last, given its parents") | treatments
     variables = {
-        name: VariablePlan(
-            (route.treatments if route.method == "pymc" else treatments)[name],
-            tuple(planner.graph.blanket(name)),
-            route.reasons.get(name),
-        )
-        for name in planner.graph.latents
+        rv.name: VariablePlan(treatments[rv.name], blankets.get(rv.name, ()), route.reasons.get(rv.name))
+        for rv in planner.model.free_RVs
     }
-    passed_over = {method: error for method, error in planner.refusals.items() if method != route.method}
-    notes = [f"Not {method}: {error}." for method, error in passed_over.items() if _is_news(error, route)]
+    passed_over = {str(error): method for method, error in planner.refusals.items() if _is_news(method, error, route)}
+    notes = [f"Not {method}: {'; '.join(reason.splitlines())}." for reason, method in passed_over.items()]
     return Plan(route.method, route.summary, variables, tuple(notes))
 
 
-def _is_news(error: NotConjugateError, route: Route) -> bool:
-    return not error.reasons or not error.reasons.keys() <= route.reasons.keys()
+def _is_news(method: str, error: NotConjugateError, route: Route) -> bool:
+    return method != route.method and not (error.reasons and error.reasons.keys() <= route.reasons.keys())
 
 
 def _fallback(planner: Planner) -> Route:
-    latents = planner.graph.latents
-    return Route(
-        method="pymc",
-        summary="PyMC's own steps",
-        treatments={name: "PyMC's Metropolis steps" if latent.discrete else "NUTS" for name, latent in latents.items()},
-        reasons=planner.refusals["exact"].reasons,
-    )
+    steps = {rv.name: "NUTS" if is_float(rv) else "PyMC's Metropolis steps" for rv in planner.model.free_RVs}
+    return Route(method="pymc", summary="PyMC's own steps", treatments=steps, reasons=planner.refusals["exact"].reasons)

@@ -24,7 +24,9 @@ def floats(x: ArrayLike) -> np.ndarray:
 
 
 def gammaln(x: ArrayLike) -> np.ndarray:
-    """Log-gamma. Importing `scipy.special` takes longer than solving a small model, so small arrays avoid it."""
+    """Log-gamma. Counts use a table, and small arrays avoid `scipy.special`, whose import outlasts a small model."""
+    if isinstance(x, np.ndarray) and x.dtype.kind == "i" and x.size > _SMALL and 0 <= x.min() <= x.max() < _SMALL:
+        return np.append(np.inf, gammaln(np.arange(1.0, x.max() + 1))).take(x)
     x = floats(x)
     if 0 < x.size <= _SMALL and x.min() > 0 and x.max() < 1e300:
         return np.asarray(_lgamma(x), dtype=float)

@@ -11,6 +11,7 @@ from pymc.sampling.parallel import _cpu_count
 from pymc.util import get_random_generator
 from xarray import DataTree
 
+from pymc_conjugate import bambi_models
 from pymc_conjugate.engines import fallback
 from pymc_conjugate.engines.options import Options
 from pymc_conjugate.errors import NotConjugateError
@@ -22,6 +23,7 @@ from pymc_conjugate.text import printable
 _log = logging.getLogger("pymc.conjugate")
 
 _PYMC_METHODS = {"pymc": "PyMC's own steps", "nuts": "NUTS", "metropolis": "PyMC's Metropolis steps"}
+_BAMBI_KEYWORDS = {"omit_offsets": True, "include_response_params": False}
 METHODS = ("auto", *ROUTES, *_PYMC_METHODS, "advi")
 
 
@@ -35,8 +37,9 @@ def sample(draws: int = 1000, *, method: str = "auto", model: BaseModel | None =
     method : str, default "auto"
         ``"auto"`` picks the route. ``"exact"``, ``"collapsed"``, ``"gibbs"`` and ``"laplace"`` force one of this
         package's; ``"pymc"``, ``"nuts"``, ``"metropolis"`` and ``"advi"`` force one of PyMC's.
-    model : pymc.Model, optional
-        The model in context by default.
+    model : pymc.Model or bambi.Model, optional
+        The model in context by default. For a Bambi model the tree is that of its ``fit``, whose keywords
+        ``omit_offsets`` and ``include_response_params`` apply too.
     **keywords
         Those of `pymc.sample`. Keywords for NUTS apply only if NUTS runs. With ``step``, ``trace``, ``callback`` or
         ``return_inferencedata=False`` the call goes straight to PyMC.
@@ -60,6 +63,11 @@ def sample(draws: int = 1000, *, method: str = "auto", model: BaseModel | None =
     >>> tree.posterior.attrs["conjugate_method"]
     'exact'
     """
+    if bambi_models.is_bambi(model):
+        cleaning = {key: keywords.pop(key, default) for key, default in _BAMBI_KEYWORDS.items()}
+        keywords.setdefault("var_names", bambi_models.sampled_names(model))
+        tree = sample(draws, method=method, model=bambi_models.pymc_model(model), **keywords)
+        return bambi_models.as_fitted(model, tree, **cleaning)
     _check_keywords(method, keywords)
     planner = Planner(model)
     say = _log.debug if keywords.get("quiet") else _log.info

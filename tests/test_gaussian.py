@@ -29,6 +29,7 @@ SPELLINGS = {
     "sparse": lambda b: pytensor.sparse.structured_dot(pytensor.sparse.as_sparse(SPARSE), b[:, None])[:, 0],
     "sparse_dot": lambda b: pytensor.sparse.dot(pytensor.sparse.as_sparse(SPARSE), b),
     "sparse_on_the_right": lambda b: pytensor.sparse.dot(b, pytensor.sparse.as_sparse(SPARSE.T)),
+    "solve": lambda b: pt.linalg.solve(COV, b)[GROUP] + pt.linalg.solve_triangular(COV, b, lower=True)[OTHER],
     "index": lambda b: b[GROUP] + b[-1 - OTHER],
     "mask": lambda b: b[np.array([True, False, True])][OTHER],
     "stack_and_transpose": lambda b: pt.stack([b, 2 * b + 1]).T[GROUP, OTHER],
@@ -106,6 +107,12 @@ def test_zero_sum(shape, axes):
     np.testing.assert_allclose(posterior.marginal("b").mean().ravel(), mean @ basis, atol=1e-8)
     np.testing.assert_allclose(posterior.marginal("b").var().ravel(), np.diag(basis.T @ cov @ basis))
     assert posterior.log_evidence == pytest.approx(log_evidence)
+
+
+def test_sparse_matrix_under_the_matmul_operator():
+    sparse = pmc.solve(build(regression(lambda b: pytensor.sparse.as_sparse_variable(SPARSE) @ b)))
+    dense = pmc.solve(build(regression(lambda b: SPARSE.toarray() @ b)))
+    assert sparse.log_evidence == pytest.approx(dense.log_evidence)
 
 
 def test_large_sparse_block_matches_dense_algebra():

@@ -146,6 +146,12 @@ def bounds_another():
     pm.Uniform("z", 0, x, observed=0.5)
 
 
+def truncated_by_a_later_variable():
+    x = pm.Normal("x")
+    pm.Normal("y", x, observed=SIGNED)
+    pm.Poisson("z", x)
+
+
 REFUSED = {
     "gamma_on_sigma": (
         lambda: pm.Normal("y", 0, pm.Gamma("x", 2, 1), observed=SIGNED),
@@ -168,6 +174,9 @@ REFUSED = {
         "several of its elements",
     ),
     "part_of_simplex": (lambda: pm.Bernoulli("y", pm.Dirichlet("x", np.ones(3))[0], observed=BITS), "Dirichlet prior"),
+    "part_of_a_vector": (lambda: pm.Categorical("y", pm.Dirichlet("x", np.ones(3))[:2], observed=BITS), "sum to 1"),
+    "beta_vector": (lambda: pm.Categorical("y", pm.Beta("x", 1, 1, shape=2), observed=BITS), "sum to 1"),
+    "truncated_by_a_later_variable": (truncated_by_a_later_variable, "rate of z"),
     "unknown_op": (lambda: pm.Normal("y", pt.sort(pm.Normal("x", shape=6)), observed=SIGNED), "through sortop"),
     "square": (lambda: pm.Normal("y", (x := pm.Normal("x")) * x, observed=SIGNED), "a product with itself"),
     "potential": (lambda: pm.Potential("tilt", 3 * pm.Beta("x", 2, 2)), "the Potential tilt"),

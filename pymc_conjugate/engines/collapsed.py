@@ -8,12 +8,16 @@ from pymc_conjugate.engines.batches import in_batches
 from pymc_conjugate.engines.diagnostics import convergence_warnings
 from pymc_conjugate.engines.exact import draw_wanted
 from pymc_conjugate.engines.hyperparameters import Target
-from pymc_conjugate.engines.independence import importance_estimate, run_chains
+from pymc_conjugate.engines.independence import importance_estimate, run_chains, thinning_for
 from pymc_conjugate.engines.options import Draws, Options
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import State, select
 from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS, Collapsed
+from pymc_conjugate.planning.gaussian import GaussianBlock
 from pymc_conjugate.planning.marginal import Marginal
+
+# In array elements. Above this, factorising again for the kept draws costs more than their independence is worth.
+_DEAR_FACTORISATION = 100_000
 
 
 def target_of(route: Collapsed, cores: int) -> Target:
@@ -35,6 +39,21 @@ def draw_blocks(marginal: Marginal, state: State, work: int, options: Options) -
     return in_batches(draw, options.size, work, options.rng, cores=options.cores, progress=progress) if blocks else {}
 
 
+def _density_with_draws(route: Collapsed, options: Options, drawn: State, points: np.ndarray) -> np.ndarray:
+    """The log density, leaving a draw of the blocks for every point in `drawn`, so that each is factorised only once."""
+
+    def compute(part: slice, rng: np.random.Generator) -> State:
+        state, log_jacobian = route.space.constrain(points[part])
+        conditionals = route.marginal.condition(state)
+        with np.errstate(all="ignore"):
+            log_density = route.marginal.log_density(state, conditionals) + log_jacobian
+            return {"": log_density} | draw_wanted(conditionals, options, rng, part.stop - part.start)
+
+    progress = "Sampling" if options.progressbar else None
+    drawn.update(in_batches(compute, len(points), route.work, options.rng, cores=options.cores, progress=progress))
+    return drawn.pop("")
+
+
 def sample(route: Collapsed, options: Options) -> Draws:
     """Independence Metropolis-Hastings on a mixture over the modes."""
     if route.space.size > MOST_HYPERPARAMETERS:
@@ -44,12 +63,16 @@ def sample(route: Collapsed, options: Options) -> Draws:
     proposal = target.proposal(modes, rng)
     route.marginal.verify(route.space.constrain(proposal.starts(rng, 3))[0], rng)
     log_density = partial(target.log_density, progress="Sampling" if options.progressbar else None)
+    drawn: State = {}
+    is_gaussian = all(isinstance(block, GaussianBlock) for block in route.marginal.blocks)
+    if is_gaussian and route.work > _DEAR_FACTORISATION and thinning_for(proposal) == 1:
+        log_density = partial(_density_with_draws, route, options, drawn)
     chains = run_chains(log_density, proposal, options.chains, options.draws, rng, route.work)
     if flaw := chains.flaw():
         raise NotConjugateError(flaw)
     state, _ = route.space.constrain(chains.points)
     return Draws(
-        state | draw_blocks(route.marginal, state, route.work, options),
+        state | (select(drawn, chains.rows) or draw_blocks(route.marginal, state, route.work, options)),
         {"lp": chains.log_density, "accepted": chains.accepted, "acceptance_rate": chains.acceptance_rate},
         {"conjugate_modes": len(modes), "conjugate_thinning": chains.thinning},
         convergence_warnings(state, options.chains),

@@ -20,8 +20,15 @@ _EVIDENCE_POINTS = 8000
 
 @dataclass(frozen=True)
 class Chains:
-    """The kept states, chain after chain, and all proposals with their importance weights."""
+    """The kept states, chain after chain, and all proposals with their importance weights.
 
+    Attributes
+    ----------
+    rows
+        Where the kept states were among the points that the density was last given.
+    """
+
+    rows: np.ndarray
     points: np.ndarray
     log_density: np.ndarray
     accepted: np.ndarray
@@ -97,13 +104,21 @@ def _run(log_density: LogDensity, proposal: Proposal, shape: tuple[int, int, int
     points = mixture.draw(rng, chains * steps)
     points[::steps] = proposal.starts(rng, chains)
     targets = log_density(points)
-    log_weights = (targets - mixture.log_density(points)).reshape(chains, steps)
+    return chains_from(points, targets, (targets - mixture.log_density(points)).reshape(chains, steps), thinning, rng)
+
+
+def chains_from(
+    points: np.ndarray, targets: np.ndarray, log_weights: np.ndarray, thinning: int, rng: np.random.Generator
+) -> Chains:
+    """Accept and reject among evaluated proposals. The weights are (chain, step), and each chain starts at step 0."""
+    chains, steps = log_weights.shape
     held = np.array([accept(weights, -rng.standard_exponential(steps)) for weights in log_weights])
     before = np.take_along_axis(log_weights, held[:, :-1], axis=1)
     rates = np.nan_to_num(np.exp(np.minimum(log_weights[:, 1:] - before, 0)))
     kept = held[:, ::thinning]
     rows = (kept[:, 1:] + steps * np.arange(chains)[:, None]).ravel()
     return Chains(
+        rows,
         points[rows],
         targets[rows],
         (np.diff(kept, axis=1) > 0).ravel(),

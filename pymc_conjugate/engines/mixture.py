@@ -30,9 +30,7 @@ class Warp:
             # Tukey's approximation of the Normal quantile.
             scores = 4.91 * (level**0.14 - (1 - level) ** 0.14)
             centre = mass @ column[order]
-            cubic = np.polynomial.Polynomial(
-                np.polynomial.polynomial.polyfit(scores, column[order] - centre, 3, w=mass**0.5)
-            )
+            cubic = np.poly1d(np.polyfit(scores, column[order] - centre, 3, w=mass**0.5))
             spread = np.sqrt(mass @ (column[order] - centre) ** 2)
             slopes = np.maximum(cubic.deriv()((_KNOTS[1:] + _KNOTS[:-1]) / 2), 0.3 * spread)
             values = np.concatenate([[0], np.cumsum(slopes * np.diff(_KNOTS))])
@@ -56,7 +54,7 @@ class Warp:
 
 @dataclass(frozen=True)
 class Mixture:
-    """Multivariate Student-t components, each with a root of its scale matrix. With a warp, they describe its scores."""
+    """Multivariate Student-t components with roots of their scale matrices. With a warp, they describe its scores."""
 
     weights: np.ndarray
     means: np.ndarray

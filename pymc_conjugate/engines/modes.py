@@ -80,7 +80,7 @@ def _derivatives(centre: np.ndarray, around: np.ndarray, size: int) -> tuple[np.
     return (up - down) / 2, curvature
 
 
-def _climb(
+def climb(
     log_density: LogDensity, points: np.ndarray, values: np.ndarray, scale: np.ndarray, known: list[Mode]
 ) -> list[Mode]:
     """Newton's method from all starts at once, each in coordinates scaled by its own curvature."""
@@ -168,7 +168,7 @@ def find_modes(
             if not len(points):
                 break
             best = np.argsort(-values)[:starts]
-            modes = _climb(log_density, points[best], values[best], scale, modes)
+            modes = climb(log_density, points[best], values[best], scale, modes)
             heaviest = max(mode.log_mass for mode in modes)
             modes = [mode for mode in modes if mode.log_mass > heaviest - _NEGLIGIBLE]
             fresh = sorted(modes[scanned:] if scanned else modes, key=lambda mode: -mode.log_mass)[:3]

@@ -19,6 +19,7 @@ LARGEST_CORE = 6000
 
 _MOST_PAIRS = 60_000_000
 _SMALL_CORE = 40
+_HOPELESS_DEGREE = 60
 
 
 class _Level(NamedTuple):
@@ -28,6 +29,7 @@ class _Level(NamedTuple):
     neighbour: np.ndarray
     slot: np.ndarray
     by_pivot: "scipy.sparse.csr_array"
+    by_neighbour: "scipy.sparse.csr_array"
     # Each pair of one pivot's edges updates an entry.
     left: np.ndarray
     right: np.ndarray
@@ -80,6 +82,13 @@ class Elimination:
         while (chosen := _choose_pivots(i, j, alive)).any():
             i, j, slot = self._add_level(chosen, i, j, slot)
             alive &= ~chosen
+            # With this many neighbours each, further levels would fill in far more than they remove.
+            if (
+                alive.sum() > LARGEST_CORE
+                and len(i) > _HOPELESS_DEGREE / 2 * alive.sum()
+                and chosen.sum() < alive.sum() / 4
+            ):
+                break
         self.core = np.flatnonzero(alive)
         if len(self.core) > LARGEST_CORE:
             raise NotConjugateError(f"{len(self.core):,} elements stay densely coupled; the limit is {LARGEST_CORE:,}")
@@ -121,11 +130,12 @@ class Elimination:
         order = np.argsort(first)
         first, product = first[order], np.argsort(order)[product]
         targets, target = compact(updated)
-        by_pivot = _summing(owner, np.arange(len(owner)), (len(pivots), len(owner)))
+        edges = np.arange(len(owner))
+        by_end = _summing(owner, edges, (len(pivots), len(edges))), _summing(neighbour, edges, (size, len(edges)))
         by_target = _summing(target, product, (len(targets), len(first)))
         distinct = (left[first], right[first])
         self.levels.append(
-            _Level(pivots, owner, neighbour, edge_slot, by_pivot, left, right, updated, distinct, targets, by_target)
+            _Level(pivots, owner, neighbour, edge_slot, *by_end, left, right, updated, distinct, targets, by_target)
         )
         off_diagonal = new_i != new_j
         return new_i[off_diagonal], new_j[off_diagonal], slots[off_diagonal]
@@ -149,19 +159,23 @@ class Factorisation:
         self._elimination = elimination
         size, batch, core = elimination.size, entries.shape[1], elimination.core
         self.diagonal = entries[:size].copy()
-        values = np.concatenate([entries, np.zeros((elimination.slots - len(entries), batch))])
+        values = np.zeros((elimination.slots, batch))
+        values[: len(entries)] = entries
         # Each level's columns of the Cholesky factor, and the inverse of its diagonal.
         self._columns = []
         for level in elimination.levels:
             scale = 1 / np.sqrt(values[level.pivots])
-            columns = values[level.slot]
-            columns *= scale[level.owner]
-            products = columns[level.distinct[0]]
-            products *= columns[level.distinct[1]]
-            values[level.targets] -= level.by_target @ products
+            # `take` copies rows several times faster than indexing does.
+            columns = values.take(level.slot, axis=0)
+            columns *= scale.take(level.owner, axis=0)
+            products = columns.take(level.distinct[0], axis=0)
+            products *= columns.take(level.distinct[1], axis=0)
+            updated = values.take(level.targets, axis=0)
+            updated -= level.by_target @ products
+            values[level.targets] = updated
             self._columns.append((columns, scale))
         dense = np.zeros((batch, len(core) ** 2))
-        dense[:, elimination.core_cells] = values[elimination.core_slots].T
+        dense[:, elimination.core_cells] = values.take(elimination.core_slots, axis=0).T
         # An exact fit leaves the constant's pivot at zero, which LAPACK would refuse.
         dense[:, -1] += self.diagonal[-1] + 1
         lower = cholesky(dense.reshape(batch, len(core), len(core)))
@@ -197,7 +211,7 @@ class Factorisation:
         white[-1] = constant
         white[core] = self._solve_core(white[core] - constant * self._shift, transposed=True)
         for level, (columns, scale) in zip(self._elimination.levels[::-1], self._columns[::-1], strict=True):
-            known = white[level.neighbour]
+            known = white.take(level.neighbour, axis=0)
             known *= columns
             white[level.pivots] = (white[level.pivots] - level.by_pivot @ known) * scale
         return white
@@ -207,7 +221,7 @@ class Factorisation:
         found, core = forms.astype(float), self._elimination.core[:-1]
         for level, (columns, scale) in zip(self._elimination.levels, self._columns, strict=True):
             found[level.pivots] *= scale
-            np.subtract.at(found, level.neighbour, columns * found[level.pivots][level.owner])
+            found -= level.by_neighbour @ (columns * found[level.pivots][level.owner])
         found[core] = self._solve_core(found[core], transposed=False)
         return found[:-1]
 

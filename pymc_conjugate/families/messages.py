@@ -13,7 +13,7 @@ from pymc_conjugate.families.beta import PROBABILITY_CHILDREN
 from pymc_conjugate.families.dirichlet import CATEGORY_CHILDREN
 from pymc_conjugate.families.gamma import RATE_CHILDREN
 from pymc_conjugate.families.wishart import log_determinant
-from pymc_conjugate.numerics import LOG_2PI, floats, total
+from pymc_conjugate.numerics import LOG_2PI, cholesky, floats, total
 
 
 class Message(NamedTuple):
@@ -109,7 +109,7 @@ def _scaled_covariance(child: Child, shape: tuple[int, ...]) -> Message:
     deviation, cov = child.value - child.params["mu"], child.coefficient
     size = deviation.shape[-2]
     cov = np.ones((1,) * deviation.ndim) if cov is None else cov
-    distance = (deviation * (np.linalg.inv(cov) @ deviation)).sum(axis=-2, keepdims=True)
+    distance = ((np.linalg.inv(cholesky(cov)) @ deviation) ** 2).sum(axis=-2, keepdims=True)
     constant = -(size * LOG_2PI + log_determinant(cov)[..., None, None]) / 2
     rows = child._replace(value=distance, index=child.index[..., :1, :1])
     return _collect(rows, shape, np.array(size / 2), distance / 2, constant)

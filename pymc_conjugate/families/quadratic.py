@@ -65,12 +65,12 @@ class DenseRows:
 
 def _gram(count: int, row: np.ndarray, column: np.ndarray, value: np.ndarray, width: int) -> tuple[np.ndarray, ...]:
     """The nonzero entries of `R.T @ R`, with BLAS for the columns that are mostly filled."""
-    if count * width <= 4 * len(value):
+    if count * width <= 12 * len(value):
         dense = np.bincount(column * count + row, value, count * width).reshape(width, count)
         gram = dense @ dense.T
         left, right = np.nonzero(gram)
         return left, right, gram[left, right]
-    matrix = scipy.sparse.csc_array((value, (row, column)), (count, width))
+    matrix = scipy.sparse.csr_array((value, (row, column)), (count, width)).tocsc()
     is_filled = 4 * np.diff(matrix.indptr) > count
     order = np.argsort(is_filled, kind="stable")
     sparse, dense = matrix[:, ~is_filled], matrix[:, is_filled].toarray()
@@ -83,13 +83,21 @@ def _gram(count: int, row: np.ndarray, column: np.ndarray, value: np.ndarray, wi
     return order[left], order[right], np.concatenate([inner.data, border[i, j], border[i, j][mirrored]])
 
 
+def _pairs(rows: Rows, column: np.ndarray) -> float:
+    """A bound on the entries that the rows reduce to: those with the same columns and weight feature share theirs."""
+    patterns = scramble(rows.weight_feature.astype(np.uint64))
+    np.add.at(patterns, rows.row, scramble(~column.astype(np.uint64)))
+    widths = np.bincount(rows.row, minlength=len(patterns))[np.unique(patterns, return_index=True)[1]]
+    return float(np.square(widths).sum())
+
+
 def _reduce(rows: Rows, size: int) -> _Statistics | DenseRows:
     count = len(rows.weight)
     keys, column = compact(rows.feature * size + rows.column if rows.feature.any() else rows.column)
     groups, group = compact(rows.weight_feature)
     used, place = compact(keys % size)
-    reduced_cost = 1.5 * min(len(column) ** 2 / count, len(groups) * len(keys) ** 2)
-    if reduced_cost > 5000 + count * len(used) * (3 + 0.06 * len(used)):
+    dense_cost = 5000 + count * len(used) * (3 + 0.06 * len(used))
+    if 1.5 * len(groups) * len(keys) ** 2 > dense_cost and 1.5 * _pairs(rows, column) > dense_cost:
         return DenseRows(rows, used, place[column])
     value = rows.coefficient * np.sqrt(rows.weight)[rows.row]
     # Rows with different weight features get columns of their own, so that their products stay apart.
@@ -150,8 +158,8 @@ class Quadratic:
 
     def values(self, features: np.ndarray) -> np.ndarray:
         """The entries as (entry, batch), from the features as (feature, batch)."""
-        first, second, third = self.factors
-        found = self.sums @ (features[first] * features[second] * features[third])
+        first, second, third = (features.take(ids, axis=0) for ids in self.factors)
+        found = self.sums @ (first * second * third)
         for part, entries in zip(self.dense, self.dense_entries, strict=True):
             found[entries] += part.values(features)
         return found

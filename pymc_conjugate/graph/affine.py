@@ -9,6 +9,7 @@ from pymc_conjugate.graph.expressions import Expressions, postorder
 
 SPARSE_PRODUCTS = frozenset({"SparseDot", "SparseStructuredDot"})
 PRODUCTS = SPARSE_PRODUCTS | {"Mul", "Dot"}
+SOLVES = frozenset({"Solve", "SolveTriangular"})
 
 
 def linear_inputs(expressions: Expressions, var: Variable) -> Sequence[int]:
@@ -23,6 +24,8 @@ def linear_inputs(expressions: Expressions, var: Variable) -> Sequence[int]:
         return range(len(inputs))
     if name == "TrueDiv" or (name == "CumOp" and var.owner.op.mode == "add"):
         return (0,)
+    if name in SOLVES:
+        return (1,)
     if name == "Switch":
         return (1, 2)
     moved = (0, 1) if name in ops.UPDATING else ops.moved_inputs(var)

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob.basic import logp
-from pytensor.graph.basic import Variable, clone_get_equiv
+from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_conjugate.errors import BadInputError, NotConjugateError
 from pymc_conjugate.graph import distributions, ops
-from pymc_conjugate.graph.expressions import postorder
+from pymc_conjugate.graph.expressions import postorder, substitute
 from pymc_conjugate.graph.links import chosen_probability
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.program import Program, chunkable_rows
@@ -35,6 +35,11 @@ def log_density(graph: ModelGraph, factor: Factor) -> Variable:
             rows = logp(rv, value, warn_rvs=False)
         except NotImplementedError:
             raise NotConjugateError({factor.name: "PyMC cannot derive its density alone"}) from None
+        # PyMC broadcasts even where that changes nothing, which would keep the rows from being taken in chunks.
+        if ops.op_name(rows) == "Alloc" and graph.expressions.shape(rows.owner.inputs[0]) == graph.expressions.shape(
+            rows
+        ):
+            rows = rows.owner.inputs[0]
     return rows if factor.weight is None else pt.switch(pt.eq(factor.weight, 0), 0.0, factor.weight * rows)
 
 
@@ -45,8 +50,8 @@ def _detached(graph: ModelGraph, rv: Variable, value: Variable) -> tuple[Variabl
     copies = {var: var.type() for var in reached if var in variables}
     for var, placeholder in copies.items():
         expressions.add_alias(placeholder, var)
-    memo = clone_get_equiv(list(copies), [*rv.owner.inputs, value], False, False, memo=dict(copies))
-    return rv.owner.clone_with_new_inputs([memo[x] for x in rv.owner.inputs]).outputs[rv.index], memo[value]
+    *inputs, value = substitute([*rv.owner.inputs, value], copies)
+    return rv.owner.clone_with_new_inputs(inputs).outputs[rv.index], value
 
 
 class Total:

@@ -191,6 +191,8 @@ class Design:
             return [self._elementwise(var, inputs[1])]
         if name in affine.PRODUCTS:
             return [(self._dot if name == "Dot" else self._sparse_dot)(var, linear[0])]
+        if name in affine.SOLVES:
+            return [(expressions.resolve(self._as_product(var)), _chain(), 1)]
         if name in {"Sum", "CumOp"}:
             return [self._sum(var) if name == "Sum" else self._cumsum(var)]
         if not ops.moved_inputs(var):
@@ -255,6 +257,18 @@ class Design:
             raise NotConjugateError(_TOO_DENSE)
         picked = var.owner.op(pt.constant(numbers), *indices)
         return (pt.eq(picked[..., None], numbers.ravel()) * table.ravel()).sum(axis=-1)
+
+    def _as_product(self, var: Variable) -> Variable:
+        """A linear solve, as a product with the inverse."""
+        (matrix, right), op = var.owner.inputs, ops.core_op(var.owner)
+        if ops.op_name(var) == "Solve":
+            inverse = pt.linalg.inv(matrix)
+        else:
+            identity = np.eye(self._expressions.shape(matrix)[-1])
+            inverse = pt.linalg.solve_triangular(
+                matrix, identity, lower=op.lower, unit_diagonal=op.unit_diagonal, b_ndim=2
+            )
+        return inverse @ right if op.b_ndim == 2 else (inverse @ right[..., None])[..., 0]
 
     def _increment(self, var: Variable) -> list[_Edge]:
         expressions, op = self._expressions, var.owner.op

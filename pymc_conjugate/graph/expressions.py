@@ -1,7 +1,8 @@
 """What is known about the expressions of one model: their unknowns, shapes and constant values."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,17 @@ def postorder[T: Hashable](roots: Iterable[T], inputs_of: Callable[[T], Iterable
             stack.append((node, True))
             stack.extend((child, False) for child in inputs_of(node) if child not in seen)
     return order
+
+
+def substitute(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
+    """The outputs with some variables replaced. Only the nodes above those are copied."""
+    copies = dict(replacements)
+    for var in postorder(outputs, lambda v: v.owner.inputs if v.owner and v not in replacements else ()):
+        if var not in copies and var.owner and any(source in copies for source in var.owner.inputs):
+            node = var.owner.clone_with_new_inputs([copies.get(source, source) for source in var.owner.inputs])
+            for old, new in zip(var.owner.outputs, node.outputs, strict=True):
+                copies.setdefault(old, new)
+    return [copies.get(var, var) for var in outputs]
 
 
 def as_data(value: Any) -> Any:
@@ -269,19 +281,27 @@ def _simpler(var: Variable) -> Variable:
             cores = [source.type() for source in op.inner_inputs]
             return vectorize_graph(op.fgraph.bind(cores)[var.index], dict(zip(cores, node.inputs, strict=True)))
         return op.fgraph.bind(node.inputs)[var.index]
+    if ops.op_name(var) == "Dot" and any(hasattr(source.type, "format") for source in node.inputs):
+        return import_module("pytensor.sparse").dot(*node.inputs)
     return _stable_log(var) if ops.op_name(var) in {"Log", "Log1p"} else var
 
 
 def _stable_log(var: Variable) -> Variable:
     """The log of a sigmoid or of its complement, as PyTensor's compiler would stabilise it."""
-    inner, complement = var.owner.inputs[0], False
-    if ops.op_name(var) == "Log1p":
+    inner, is_complement = _unwrapped(var.owner.inputs[0]), ops.op_name(var) == "Log1p"
+    if is_complement:
         if ops.op_name(inner) != "Neg":
             return var
-        inner, complement = inner.owner.inputs[0], True
-    while ops.op_name(inner) == "ViewOp":
-        inner = inner.owner.inputs[0]
-    if ops.op_name(inner) != "Sigmoid":
+        inner = _unwrapped(inner.owner.inputs[0])
+    elif ops.op_name(inner) == "Sub" and np.array_equal(getattr(_unwrapped(inner.owner.inputs[0]), "data", 0), 1):
+        inner, is_complement = _unwrapped(inner.owner.inputs[1]), True
+    if ops.op_name(inner) != "Sigmoid" or not all(var.type.broadcastable[: var.type.ndim - inner.type.ndim]):
         return var
-    logit = inner.owner.inputs[0]
-    return -pt.softplus(logit if complement else -logit)
+    logit = pt.atleast_Nd(inner.owner.inputs[0], n=var.type.ndim)
+    return -pt.softplus(logit if is_complement else -logit)
+
+
+def _unwrapped(var: Variable) -> Variable:
+    while ops.op_name(var) == "ViewOp" or (ops.op_name(var) == "DimShuffle" and var.owner.op.is_left_expand_dims):
+        var = var.owner.inputs[0]
+    return var

@@ -12,7 +12,7 @@ from pytensor.tensor.utils import import_func_from_string
 
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph import ops
-from pymc_conjugate.numerics import cholesky, gammaln
+from pymc_conjugate.numerics import aligned, cholesky, gammaln
 
 type Kernel = Callable[..., Any]
 
@@ -63,7 +63,9 @@ def kernel(var: Variable, batched: Sequence[bool]) -> Kernel:
         return partial(np.cumsum if op.mode == "add" else np.cumprod, axis=op.axis + lead if op.axis >= 0 else op.axis)
     if moved := ops.moved_inputs(var):
         return _move(var, moved, batched)
-    single = _thunk(var) if name == "Scan" else ops.performer(var)
+    if name.startswith("pytensor.xtensor"):
+        raise NotConjugateError("the model computes with pytensor.xtensor outside pymc.dims")
+    single = {"Scan": _thunk, "IfElse": _if_else}.get(name, ops.performer)(var)
     return _looped(single, batched) if lead else single
 
 
@@ -77,7 +79,7 @@ def _elementwise(var: Variable) -> Kernel:
         function = loop if len(var.owner.outputs) == 1 else lambda *inputs: loop(*inputs)[var.index]
     dtype = float if ops.is_float(var) else var.type.dtype
     # NumPy would take the log of an int8 in half precision.
-    if dtype is float and ops.op_name(var) not in {"Switch", "Second"}:
+    if dtype is float and ops.op_name(var) not in {"Switch", "Second", "GammaLn"}:
         return lambda *inputs: np.asarray(function(*[np.asarray(x, float) for x in inputs]), float)
     return lambda *inputs: np.asarray(function(*inputs), dtype)
 
@@ -114,6 +116,10 @@ def _solve_triangular(lower: bool, b_ndim: int, a: np.ndarray, b: np.ndarray) ->
             inner = np.einsum("...k,...kj->...j", a[..., i, known], x[..., known, :])
             x[..., i, :] = (b[..., i, :] - inner) / a[..., i, i, None]
     return x[..., 0] if b_ndim == 1 else x
+
+
+def _if_else(var: Variable) -> Kernel:
+    return lambda condition, *branches: branches[var.index + (0 if condition else len(var.owner.outputs))]
 
 
 def _thunk(var: Variable) -> Kernel:
@@ -155,10 +161,12 @@ def _move(var: Variable, moved: Sequence[int], batched: Sequence[bool]) -> Kerne
         order = (0, *(axis + 1 for axis in (*op.shuffle, *op.drop)))
         pattern = (slice(None), *(None if axis == "x" else slice(None) for axis in op.new_order), *(0,) * len(op.drop))
         return lambda x: x.transpose(order)[pattern]
+    if name == "Alloc" and not any(batched[1:]):
+        return lambda x, *shape: np.broadcast_to(aligned(x, len(shape)), (len(x), *map(int, shape)))
     if name == "Subtensor" and not any(batched[1:]):
         return lambda x, *indices: x[:, *indices_from_subtensor(indices, op.idx_list)]
     if any(flag for position, flag in enumerate(batched) if position not in moved):
-        return _gather(var, batched) if name in ops.INDEXING and _has_plain_indices(var) else _looped(move, batched)
+        return _gather(var, batched) if ops.has_plain_indices(var) else _looped(move, batched)
 
     def apply(*inputs: Any) -> np.ndarray:
         sources = [inputs[i] if batched[i] else np.asarray(inputs[i])[None] for i in moved]
@@ -171,18 +179,9 @@ def _move(var: Variable, moved: Sequence[int], batched: Sequence[bool]) -> Kerne
     return apply
 
 
-def _has_plain_indices(var: Variable) -> bool:
-    whole_slices = all(isinstance(entry, int) or entry == slice(None) for entry in var.owner.op.idx_list)
-    return whole_slices and all(index.type.dtype != "bool" for index in var.owner.inputs[1:])
-
-
 def _gather(var: Variable, batched: Sequence[bool]) -> Kernel:
     """Index with integers that differ along the batch."""
-    entries = var.owner.op.idx_list
-    axes = [axis for axis, entry in enumerate(entries) if isinstance(entry, int)]
-    depth = max(getattr(index.type, "ndim", 0) for index in var.owner.inputs[1:])
-    # NumPy leaves adjacent indices' axes in place and moves separated ones to the front.
-    start = axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0
+    entries, (start, depth) = var.owner.op.idx_list, ops.index_axes(var)
 
     def gather(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
         x = x if batched[0] else x[None]

@@ -12,7 +12,6 @@ from pymc.exceptions import SamplingError
 from pymc.model.core import BaseModel, modelcontext
 from pytensor.graph.basic import Variable
 
-from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph import distributions, ops
 from pymc_conjugate.graph.expressions import STRAY, Expressions
 from pymc_conjugate.graph.transforms import choose_transform
@@ -172,8 +171,10 @@ def resolve_model(model: BaseModel | None) -> BaseModel:
 def read_model(model: BaseModel | None = None) -> ModelGraph:
     """Read a model, or the one in context, without changing it."""
     model = resolve_model(model)
-    if any(not isinstance(rv, pt.TensorVariable) for rv in model.basic_RVs):
-        raise NotConjugateError("the model uses pymc.dims")
+    if any(hasattr(var.type, "dims") for var in model.named_vars.values()):
+        from pymc_conjugate.graph.lowering import plain_twin
+
+        model = plain_twin(model)
     expressions = Expressions()
     expressions.snapshot([*model.data_vars, *model.dim_lengths.values()])
     latents = {

@@ -7,9 +7,13 @@ import numpy as np
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pytensor.compile.ops import DeepCopyOp, TypeCastingOp
 from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.utils import MethodNotDefined
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.type_other import NoneTypeT
+
+from pymc_conjugate.errors import NotConjugateError
 
 type Shape = tuple[int, ...]
 
@@ -17,7 +21,7 @@ INDEXING = frozenset({"Subtensor", "AdvancedSubtensor"})
 UPDATING = frozenset({"IncSubtensor", "AdvancedIncSubtensor"})
 _RESHAPING = frozenset({"DimShuffle", "Reshape", "JoinDims", "SplitDims", "Assert", "CheckAndRaise"})
 _REARRANGING = INDEXING | _RESHAPING | {"Alloc", "ExtractDiag", "Repeat", "Split"}
-_STACKABLE = frozenset({"Dot", "Cholesky", "MatrixInverse", "SolveTriangular"})
+_STACKABLE = frozenset({"Dot", "Cholesky", "MatrixInverse", "Solve", "SolveTriangular"})
 _WORDS = {
     "Add": "a sum",
     "Sub": "a difference",
@@ -58,7 +62,7 @@ def op_name(var: Variable) -> str:
 def describe(var: Variable) -> str:
     """The operation that computes `var`, in words."""
     name = op_name(var)
-    return _WORDS.get(name, name.rpartition(".")[2].lower())
+    return _WORDS.get(name, name.rpartition(".")[2].removeprefix("Blockwise").lower())
 
 
 def is_elementwise(var: Variable) -> bool:
@@ -71,6 +75,11 @@ def is_random(var: Variable) -> bool:
     return var.owner is not None and isinstance(var.owner.op, RandomVariable | SymbolicRandomVariable)
 
 
+def is_none(var: Variable) -> bool:
+    """Whether `var` is the placeholder for an absent argument, such as a distribution's size."""
+    return isinstance(var.type, NoneTypeT)
+
+
 def is_float(var: Variable) -> bool:
     """Whether `var` holds real numbers. All are computed in float64, whatever the graph says."""
     return getattr(var.type, "dtype", "").startswith("float")
@@ -81,9 +90,8 @@ def is_identity(var: Variable) -> bool:
     name = op_name(var)
     if name == "Cast":
         return is_float(var) and is_float(var.owner.inputs[0])
-    if name in {"Identity", "SpecifyShape", "ScalarFromTensor", "TensorFromScalar"}:
-        return True
-    return isinstance(core_op(var.owner), TypeCastingOp | DeepCopyOp) and "." not in name
+    is_view = name in {"Identity", "SpecifyShape", "ScalarFromTensor", "TensorFromScalar"}
+    return is_view or isinstance(core_op(var.owner), TypeCastingOp | DeepCopyOp)
 
 
 def reads_shape_only(var: Variable) -> bool:
@@ -123,10 +131,29 @@ def performer(var: Variable) -> Callable[..., Any]:
 
     def perform(*inputs: Any) -> Any:
         storage: list[list[Any]] = [[None] for _ in node.outputs]
-        node.op.perform(node, list(inputs), storage)
+        try:
+            node.op.perform(node, list(inputs), storage)
+        except (NotImplementedError, MethodNotDefined):
+            raise NotConjugateError(f"{describe(var)} has no Python implementation") from None
         return storage[position][0]
 
     return perform
+
+
+def has_plain_indices(var: Variable) -> bool:
+    """Whether `var` indexes with integers and whole slices alone."""
+    if op_name(var) not in INDEXING:
+        return False
+    whole_slices = all(isinstance(entry, int) or entry == slice(None) for entry in var.owner.op.idx_list)
+    return whole_slices and all(index.type.dtype != "bool" for index in var.owner.inputs[1:])
+
+
+def index_axes(var: Variable) -> tuple[int, int]:
+    """For plain indices: the first of the output's axes that they make, and how many they make."""
+    axes = [axis for axis, entry in enumerate(var.owner.op.idx_list) if isinstance(entry, int)]
+    depth = max(getattr(index.type, "ndim", 0) for index in var.owner.inputs[1:])
+    # NumPy leaves adjacent indices' axes in place and moves separated ones to the front.
+    return axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0, depth
 
 
 def number_elements(shapes: Sequence[Shape]) -> list[np.ndarray]:

@@ -10,6 +10,7 @@ from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.graph.program import Program
 from pymc_conjugate.numerics import State, aligned
 from pymc_conjugate.planning.priors import Prior, family_of
+from pymc_conjugate.planning.validation import is_always_valid
 
 
 def unobserved_below(graph: ModelGraph) -> list[str]:
@@ -21,7 +22,8 @@ def unobserved_below(graph: ModelGraph) -> list[str]:
             continue
         parents = graph.expressions.mask(*prior.arguments)
         is_block = not parents and (prior.kind in {"Normal", "MvNormal"} or family_of(graph, name))
-        if not is_block and not parents & STRAY and all(child.name in found for child in graph.children(name)):
+        is_last = all(child.name in found for child in graph.children(name))
+        if not is_block and not parents & STRAY and is_last and is_always_valid(graph, prior):
             found[name] = None
     return list(reversed(found))
 

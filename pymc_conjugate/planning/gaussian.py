@@ -162,7 +162,8 @@ class GaussianBlock:
             factorisation = Factorisation(self.elimination, entries)
             pivots = factorisation.pivots[:, 0]
             loss = diagonal / np.abs(pivots)
-            loss[-1] = diagonal[-1] if loss[-1] > 100 else 0
+            # Only the constant's absolute error matters, and it takes a large one to be worth another pass.
+            loss[-1] = diagonal[-1] if loss[-1] > (100 if EPSILON * diagonal[-1] > 1e-4 else 1e6) else 0
             which = np.argsort(-loss)[: min(int((loss > _ILL_CONDITIONED).sum()), _MOST_REPLACED)]
             if not len(which) or not np.isfinite(pivots).all() or attempt == _MOST_ROUNDS:
                 break
@@ -238,14 +239,21 @@ class GaussianConditional:
         """The mean of each latent."""
         return self.block.split(self.elements(np.zeros(self.factorisation.pivots.shape)))
 
-    def variance(self) -> State:
-        """The variance of each element of each latent."""
+    def element_variances(self) -> np.ndarray:
+        """The variance of each of the layout's elements, as (element, batch)."""
         quadratic, matrix = self.block.quadratic, self.block.basis.as_matrix()
         halves = self.factorisation.moments(centred=True) * np.where(quadratic.i == quadratic.j, 1, 2)[:, None]
-        lowers = (
-            scipy.sparse.csr_array((half, (quadratic.i, quadratic.j)), (matrix.shape[1],) * 2) for half in halves.T
-        )
-        return self.block.split(np.column_stack([(matrix @ lower * matrix).sum(axis=1) for lower in lowers]))
+        if self.block.basis.matrix is None:
+            return halves[: matrix.shape[0]]
+        if halves.shape[1] > matrix.shape[1]:
+            return (matrix[:, quadratic.i] * matrix[:, quadratic.j]) @ halves
+        pattern, shape = (quadratic.i, quadratic.j), (matrix.shape[1],) * 2
+        lowers = (scipy.sparse.csr_array((half, pattern), shape) for half in halves.T)
+        return np.column_stack([(matrix @ lower * matrix).sum(axis=1) for lower in lowers])
+
+    def variance(self) -> State:
+        """The variance of each element of each latent."""
+        return self.block.split(self.element_variances())
 
     def whitened(self, forms: "scipy.sparse.sparray") -> np.ndarray:
         """For linear forms in the layout's elements, as rows: columns whose inner products are their covariances."""

@@ -128,10 +128,15 @@ class Marginal:
         names = [name for block in self.blocks for name in block.names]
         if not np.isfinite(joint).all():
             raise NotConjugateError(dict.fromkeys(names, "the model's density is not finite everywhere on its support"))
-        warnings.warn(
-            f"The conditional derived for {printable(', '.join(names))} disagrees with the model's own density, so"
-            " it is not used. This is a bug in pymc_conjugate: please report it with the model.",
-            DerivationWarning,
-            stacklevel=2,
-        )
-        raise NotConjugateError(dict.fromkeys(names, "the derived conditional disagrees with the model's density"))
+        raise disagreement(names)
+
+
+def disagreement(names: Sequence[str]) -> NotConjugateError:
+    """Warn that a derivation failed its check against the model's density, and return the refusal to raise."""
+    warnings.warn(
+        f"The conditional derived for {printable(', '.join(names))} disagrees with the model's own density, so it is"
+        " not used. This is a bug in pymc_conjugate: please report it with the model.",
+        DerivationWarning,
+        stacklevel=3,
+    )
+    return NotConjugateError(dict.fromkeys(names, "the derived conditional disagrees with the model's density"))

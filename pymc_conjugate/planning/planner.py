@@ -17,9 +17,10 @@ from pymc_conjugate.planning.validation import require_informed, validate
 _PLANNERS = (
     ("exact", "closed_form"),
     ("exact", "discrete"),
+    # Before "collapsed", which would take a small mixed model by its mean alone and leave a funnel.
+    ("laplace", "laplace"),
     ("collapsed", "collapsed"),
     ("collapsed", "discrete_collapsed"),
-    ("laplace", "laplace"),
     ("gibbs", "gibbs"),
 )
 ROUTES = tuple(dict.fromkeys(method for method, _ in _PLANNERS))

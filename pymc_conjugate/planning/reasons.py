@@ -6,6 +6,7 @@ from pymc_conjugate.families.gamma import RATE_CHILDREN
 from pymc_conjugate.graph.model import Factor, ModelGraph
 
 _ROLES = {"mu": "mean", "sigma": "standard deviation", "p": "probability", "cov": "covariance", "b": "scale"}
+_ROLES |= {"innovation_dist": "steps", "init_dist": "start", "dist": "parameters"}
 _ROLES_BY_KIND = {
     ("Poisson", "mu"): "rate",
     ("Exponential", "scale"): "rate or scale",
@@ -40,7 +41,7 @@ def _nearest(prior: str, kind: str, slot: str) -> str:
         return "Normal is conjugate on a mean that is linear in it"
     if kind == "MvNormal":
         return "Wishart is conjugate on its precision (tau=), InverseGamma on a multiple of its covariance"
-    return f"no prior is conjugate on that parameter of a {kind}"
+    return f"there is no rule for a prior on that parameter of a {kind}"
 
 
 def refusal(graph: ModelGraph, name: str, child: Factor, through: str | None = None) -> str:
@@ -51,7 +52,7 @@ def refusal(graph: ModelGraph, name: str, child: Factor, through: str | None = N
     if child.kind == "MinibatchRandomVariable":
         return f"{prior} prior, and {child.name} is scaled by total_size; conjugacy needs the rows as they are"
     if not slots:
-        return f"{prior} prior on a parameter of {child.name}, a {child.kind}, which has no conjugate prior"
+        return f"{prior} prior on a parameter of {child.name}, a {child.kind}, for which there is no rule"
     roles = " and the ".join(_ROLES_BY_KIND.get((child.kind, slot), _ROLES.get(slot, slot)) for slot in slots)
     if len(slots) > 1:
         return f"{prior} prior on both the {roles} of {child.name}; a conjugate variable enters one parameter"

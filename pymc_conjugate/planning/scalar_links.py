@@ -13,9 +13,11 @@ from pymc_conjugate.families.dirichlet import CATEGORY_CHILDREN, Dirichlet
 from pymc_conjugate.families.gamma import RATE_CHILDREN, Gamma
 from pymc_conjugate.families.messages import Child
 from pymc_conjugate.families.wishart import Wishart
+from pymc_conjugate.graph import ops
 from pymc_conjugate.graph.expressions import Expressions
 from pymc_conjugate.graph.links import BlockedLinkError, PowerLink, chosen_probability, power_link
 from pymc_conjugate.graph.model import Factor, ModelGraph
+from pymc_conjugate.graph.ranges import rows_source
 from pymc_conjugate.graph.residuals import precision_of
 from pymc_conjugate.planning.reasons import refusal, slots_reading
 
@@ -99,7 +101,41 @@ def _probability_link(
         raise BlockedLinkError("a product")
     if link.complemented and not allow_complement:
         raise BlockedLinkError("a difference")
+    if child.kind in CATEGORY_CHILDREN and not _fills_whole_vectors(expressions, p, latent, allow_complement):
+        raise BlockedLinkError("probabilities that need not sum to 1")
     return link
+
+
+def _whole_source(expressions: Expressions, var: Variable, event_ndim: int) -> Variable:
+    """The table that `var` only picks whole vectors or matrices of."""
+    var = expressions.resolve(var)
+    while not expressions.unknown(var) and (source := rows_source(var, event_ndim)) is not None:
+        var = expressions.resolve(source)
+    return var
+
+
+def _fills_whole_vectors(expressions: Expressions, p: Variable, latent: Variable, is_beta: bool) -> bool:
+    """Whether each vector that holds the latent is one whole Dirichlet vector, or a Beta beside its complement."""
+    tables = [_whole_source(expressions, p, 1)]
+    if ops.op_name(tables[0]) == "Switch" and expressions.shape(tables[0].owner.inputs[0])[-1] == 1:
+        tables = [_whole_source(expressions, branch, 1) for branch in tables[0].owner.inputs[1:]]
+    for table in (table for table in tables if expressions.mask(table) & expressions.mask(latent)):
+        index = power_link(expressions, table, latent).index
+        if expressions.mask(index):
+            return False
+        rows = np.sort(np.broadcast_to(expressions.value(index), expressions.shape(table)), axis=-1)
+        rows, length = rows[rows.any(axis=-1)], (2 if is_beta else expressions.shape(latent)[-1])
+        if np.any(np.count_nonzero(rows, axis=-1) != length):
+            return False
+        first, last = rows[:, -length:][:, 0], rows[:, -1]
+        whole = (
+            rows[:, 0] == -last
+            if is_beta
+            else (first % length == 1 % length) & np.all(np.diff(rows[:, -length:]) == 1, -1)
+        )
+        if not whole.all():
+            return False
+    return True
 
 
 def _rate_link(expressions: Expressions, child: Factor, latent: Variable, slot: str, sign: int) -> PowerLink:
@@ -131,22 +167,13 @@ def _precision_link(expressions: Expressions, child: Factor, latent: Variable) -
         raise BlockedLinkError("an elementwise function")
     if link.coefficient is not None and any(length > 1 for length in expressions.shape(link.coefficient)[-2:]):
         raise BlockedLinkError("an elementwise product")
-    # Picking whole matrices by another latent is the only dependence that keeps each matrix intact.
-    picked = expressions.resolve(link.index)
+    picked = _whole_source(expressions, link.index, 2)
     if expressions.mask(picked):
-        if not _picks_whole_matrices(expressions, picked):
-            raise BlockedLinkError("an index")
-        picked = picked.owner.inputs[0]
+        raise BlockedLinkError("an index")
     index = expressions.value(picked)
     if index.shape[-2:] != (size, size) or np.any(index - index[..., :1, :1] != np.arange(size**2).reshape(size, size)):
         raise BlockedLinkError("a part of the matrix")
     return link
-
-
-def _picks_whole_matrices(expressions: Expressions, picked: Variable) -> bool:
-    entries = getattr(picked.owner.op, "idx_list", None)
-    table = picked.owner.inputs[0]
-    return entries is not None and len(entries) <= table.type.ndim - 2 and not expressions.mask(table)
 
 
 def _arranged(graph: ModelGraph, child: Factor, slot: str, link: PowerLink) -> ChildLink:

@@ -7,20 +7,25 @@ import numpy as np
 
 from pymc_conjugate.errors import BadInputError
 from pymc_conjugate.graph.model import Factor, ModelGraph
+from pymc_conjugate.graph.ranges import Fact, facts
 from pymc_conjugate.numerics import cholesky
 
 
 class _Domain(NamedTuple):
     wording: str
     holds: Callable[[np.ndarray], np.ndarray]
+    # What proves it of an expression.
+    fact: Fact = Fact.NONE
 
 
 _REAL = _Domain("finite", np.isfinite)
-_POSITIVE = _Domain("positive and finite", lambda x: (x > 0) & np.isfinite(x))
-_NON_NEGATIVE = _Domain("finite and at least 0", lambda x: (x >= 0) & np.isfinite(x))
-_UNIT = _Domain("between 0 and 1", lambda x: (x >= 0) & (x <= 1))
+_POSITIVE = _Domain("positive and finite", lambda x: (x > 0) & np.isfinite(x), Fact.POSITIVE)
+_NON_NEGATIVE = _Domain("finite and at least 0", lambda x: (x >= 0) & np.isfinite(x), Fact.NON_NEGATIVE)
+_UNIT = _Domain("between 0 and 1", lambda x: (x >= 0) & (x <= 1), Fact.UNIT)
+_SIMPLEX = _UNIT._replace(fact=Fact.SIMPLEX)
+_ABOVE_ZERO = _Domain("positive", lambda x: x > 0, Fact.POSITIVE)
 _AT_LEAST_ONE = _Domain("at least 1", lambda x: x >= 1)
-_DEFINITE = _Domain("positive definite", lambda x: np.isfinite(cholesky(x.astype(float))))
+_DEFINITE = _Domain("positive definite", lambda x: np.isfinite(cholesky(x.astype(float))), Fact.DEFINITE)
 
 # For each kind, the domains of its value and of its parameters.
 _DOMAINS: dict[str, tuple[_Domain, dict[str, _Domain]]] = {
@@ -28,7 +33,7 @@ _DOMAINS: dict[str, tuple[_Domain, dict[str, _Domain]]] = {
     "Beta": (_UNIT, {"alpha": _POSITIVE, "beta": _POSITIVE}),
     "BetaBinomial": (_NON_NEGATIVE, {"n": _NON_NEGATIVE, "alpha": _POSITIVE, "beta": _POSITIVE}),
     "Binomial": (_NON_NEGATIVE, {"n": _NON_NEGATIVE, "p": _UNIT}),
-    "Categorical": (_NON_NEGATIVE, {"p": _UNIT}),
+    "Categorical": (_NON_NEGATIVE, {"p": _SIMPLEX}),
     "Cauchy": (_REAL, {"alpha": _REAL, "beta": _POSITIVE}),
     "Dirichlet": (_UNIT, {"a": _POSITIVE}),
     "Exponential": (_NON_NEGATIVE, {"scale": _POSITIVE}),
@@ -40,14 +45,14 @@ _DOMAINS: dict[str, tuple[_Domain, dict[str, _Domain]]] = {
     "InverseGamma": (_POSITIVE, {"alpha": _POSITIVE, "beta": _POSITIVE}),
     "Laplace": (_REAL, {"mu": _REAL, "b": _POSITIVE}),
     "LogNormal": (_POSITIVE, {"mu": _REAL, "sigma": _POSITIVE}),
-    "Multinomial": (_NON_NEGATIVE, {"n": _NON_NEGATIVE, "p": _UNIT}),
+    "Multinomial": (_NON_NEGATIVE, {"n": _NON_NEGATIVE, "p": _SIMPLEX}),
     "MvNormal": (_REAL, {"mu": _REAL, "cov": _DEFINITE}),
-    "NegativeBinomial": (_NON_NEGATIVE, {"n": _Domain("positive", lambda x: x > 0), "p": _UNIT}),
+    "NegativeBinomial": (_NON_NEGATIVE, {"n": _ABOVE_ZERO, "p": _UNIT}),
     "Normal": (_REAL, {"mu": _REAL, "sigma": _POSITIVE}),
     "Pareto": (_POSITIVE, {"alpha": _POSITIVE, "m": _POSITIVE}),
     "Poisson": (_NON_NEGATIVE, {"mu": _NON_NEGATIVE}),
-    "StudentT": (_REAL, {"nu": _Domain("positive", lambda x: x > 0), "mu": _REAL, "sigma": _POSITIVE}),
-    "Uniform": (_REAL, {"lower": _REAL, "upper": _REAL}),
+    "StudentT": (_REAL, {"nu": _ABOVE_ZERO, "mu": _REAL, "sigma": _POSITIVE}),
+    "Uniform": (_REAL, {}),
     "Weibull": (_NON_NEGATIVE, {"alpha": _POSITIVE, "beta": _POSITIVE}),
     "Wishart": (_DEFINITE, {"nu": _POSITIVE, "scale_chol": _REAL}),
     "ZeroSumNormal": (_REAL, {"sigma": _POSITIVE}),
@@ -100,6 +105,16 @@ def validate(graph: ModelGraph) -> None:
     for factor in graph.factors.values():
         if factor.kind in _DOMAINS:
             _check_factor(graph, factor)
+
+
+def is_always_valid(graph: ModelGraph, factor: Factor) -> bool:
+    """Whether the factor's parameters are valid for every value of the latents. Otherwise it truncates those."""
+    domains = _DOMAINS[factor.kind][1] if factor.kind in _DOMAINS else {}
+    return all(
+        slot in domains and (not domains[slot].fact or domains[slot].fact in facts(graph, param))
+        for slot, param in factor.params.items()
+        if graph.expressions.mask(param)
+    )
 
 
 def require_informed(graph: ModelGraph) -> None:
