@@ -11,7 +11,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from pymc_conjugate.families.triangulation import Clique, triangulate
+from pymc_conjugate.families.triangulation import triangulate
 from pymc_conjugate.numerics import logsumexp
 
 
@@ -74,8 +74,8 @@ class JunctionTree:
         self._lay_out(given)
         self.given_length = self.length
         self._lay_out(clique.separator for clique in cliques)
-        self.stages = self._staged(cliques)
-        self.work = sum(math.prod(stage.shape) * len(stage.sites) for stage in self.stages)
+        self._cliques = cliques
+        self.work = sum(clique.entries for clique in cliques)
         self.width = max((len(clique.separator) for clique in cliques), default=0)
 
     def _lay_out(self, scopes: Iterable[tuple[int, ...]]) -> None:
@@ -84,7 +84,10 @@ class JunctionTree:
                 self._starts[scope] = self.length
                 self.length += math.prod([self._sizes[site] for site in scope])
 
-    def _staged(self, cliques: list[Clique]) -> list[_Stage]:
+    @cached_property
+    def stages(self) -> list[_Stage]:
+        """The cliques, grouped and in order. Nothing of the size of a table is allocated before this."""
+        cliques = self._cliques
         turn, buckets, forms = (
             {clique.site: i for i, clique in enumerate(cliques)},
             defaultdict(list),
@@ -93,7 +96,7 @@ class JunctionTree:
         for scope, start in self._starts.items():
             if scope:
                 buckets[min(scope, key=turn.__getitem__)].append((scope, start))
-        for site, separator, level in cliques:
+        for site, separator, level, _ in cliques:
             sites = (site, *separator)
             inputs = sorted((tuple(map(sites.index, scope)), start) for scope, start in buckets[site])
             form = (level, tuple([self._sizes[each] for each in sites]), tuple([axes for axes, _ in inputs]))

@@ -22,6 +22,7 @@ class Clique(NamedTuple):
     site: int
     separator: tuple[int, ...]
     level: int
+    entries: int
 
 
 def too_wide(width: str, entries: float) -> NotConjugateError:
@@ -66,8 +67,8 @@ def triangulate(sizes: Sequence[int], scopes: Iterable[Sequence[int]]) -> list[C
         others, ranks[site] = neighbours[site], None
         if len(others) > _WIDEST_NAMED:
             raise too_wide(f"above {_WIDEST_NAMED} in the best order found", 2.0**_WIDEST_NAMED)
-        entries, width = entries + table_size(site), max(width, len(others))
-        cliques.append(Clique(site, tuple(sorted(others)), levels[site]))
+        cliques.append(Clique(site, tuple(sorted(others)), levels[site], table_size(site)))
+        entries, width = entries + cliques[-1].entries, max(width, len(others))
         for other in others:
             neighbours[other] |= others
             neighbours[other] -= {other, site}

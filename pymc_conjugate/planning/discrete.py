@@ -59,8 +59,11 @@ def require_affordable(network: "Network") -> None:
 def plan(structure: Structure, *, forced: bool) -> Discrete:
     """The exact posterior, checked against the model, or `NotConjugateError`."""
     graph, names = structure.graph, finite_latents(structure)
-    others = ~graph.expressions.bits(names)
-    chosen = structure.independent([*structure.compounds, *(c for c in structure.candidates if not c.given & others)])
+    from pymc_conjugate.planning.finite.scaled import scaled_candidates
+
+    finite = graph.expressions.bits(names)
+    alone = [candidate for candidate in structure.candidates if not candidate.given & ~finite]
+    chosen = structure.independent([*structure.compounds, *scaled_candidates(structure, finite), *alone])
     if (reasons := structure.left_over(chosen)).keys() != set(names):
         raise NotConjugateError(reasons)
     from pymc_conjugate.planning.finite.impossible import impossible

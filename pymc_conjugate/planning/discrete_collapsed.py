@@ -13,8 +13,9 @@ from pymc_conjugate.planning.structure import Structure
 _MOST_BLOCK_VALUES = 1 << 14
 # Unless forced: the most unconstrained numbers, and array elements for each evaluation. A sum over many labels can
 # have a mode for each way of matching labels to components, so it gets only as many numbers as a search can cover.
-_LIMITS = (6, 2_000_000)
+_LIMITS = (6, 1_000_000)
 _LIMITS_WITH_LABELS = (3, 400_000)
+_MOST_FORCED_WORK = 100_000_000
 
 
 def plan(structure: Structure, *, forced: bool) -> Collapsed:
@@ -38,7 +39,15 @@ def plan(structure: Structure, *, forced: bool) -> Collapsed:
         len(sites.sizes) > 64
     )
     most_numbers, most_work = _LIMITS_WITH_LABELS if has_labels else _LIMITS
-    most_numbers = MOST_HYPERPARAMETERS if forced else most_numbers
+    if forced:
+        most_numbers, most_work = MOST_HYPERPARAMETERS, _MOST_FORCED_WORK
+
+    def require_cheap(work: int) -> None:
+        if work > most_work:
+            raise NotConjugateError(
+                f"summing out {listed(names)} would cost {work:.0e} operations or more for each draw"
+            )
+
     # A simplex has one number fewer than elements, so this spares most large models the transforms.
     if graph.size(*reasons) > 2 * most_numbers or (space := Unconstrained(graph, list(reasons))).size > most_numbers:
         raise NotConjugateError(
@@ -51,11 +60,11 @@ def plan(structure: Structure, *, forced: bool) -> Collapsed:
             free = latent.transform.forward(latent.var, *latent.var.owner.inputs)
             if bounding := sites.read_by(expressions.mask(free)):
                 raise NotConjugateError(f"the bounds of {name} depend on {bounding[0]}")
+    require_cheap(12 * int(sites.sizes.sum()))
     network, rng = Network(graph, names, chosen, graph.factors.values()), np.random.default_rng(0)
     require_affordable(network)
     work = network.work(space.constrain(np.zeros((1, space.size)))[0])
-    if work > (100 * _LIMITS[1] if forced else most_work):
-        raise NotConjugateError(f"summing out {listed(names)} would cost about {work:.0e} operations for each draw")
+    require_cheap(work)
     marginal = SummedMarginal(network)
     marginal.verify(valid_state(marginal, space, rng), rng)
     integrated = [name for candidate in chosen for name in candidate.names]

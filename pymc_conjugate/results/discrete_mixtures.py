@@ -17,6 +17,7 @@ from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.program import Program
 from pymc_conjugate.numerics import aligned
 from pymc_conjugate.planning.discrete import Discrete
+from pymc_conjugate.planning.finite.scaled import ScaledConditional
 from pymc_conjugate.planning.gaussian import GaussianConditional
 from pymc_conjugate.planning.scalar import ScalarConditional
 from pymc_conjugate.planning.scalar_links import link_child
@@ -24,7 +25,7 @@ from pymc_conjugate.results.distributions import Distribution, Finite, Mixture
 from pymc_conjugate.results.exact_answers import Parameters
 from pymc_conjugate.results.family_marginals import marginal_of
 from pymc_conjugate.results.prior_distributions import KNOWN
-from pymc_conjugate.results.scalar_predictives import _PREDICTIVES, _picked
+from pymc_conjugate.results.scalar_predictives import PREDICTIVES, picked
 
 # Components that together hold less than this share are below the rounding of the others.
 _NEGLIGIBLE = 1e-17
@@ -47,6 +48,11 @@ class _Point(Distribution):
 
     def var(self) -> np.ndarray:
         return np.zeros(self._value.shape)
+
+
+def _student(part: ScaledConditional, mean: np.ndarray, unit_variance: np.ndarray) -> dict[str, np.ndarray]:
+    shape, rate = (aligned(x.ravel(), mean.ndim - 1) for x in part.scale.posterior.natural)
+    return {"nu": 2 * shape, "mu": mean, "sigma": np.sqrt(unit_variance * rate / shape)}
 
 
 class Components:
@@ -89,30 +95,38 @@ class Components:
         return [self._spread(x, shape) for x in Program(graph.expressions, outputs)(self._state)]
 
     def _family(self, name: str) -> Family | None:
-        if not isinstance(part := self._parts[name], ScalarConditional):
+        part = self._parts[name]
+        if isinstance(part, ScaledConditional) and name == part.block.names[0]:
+            part = part.scale
+        if not isinstance(part, ScalarConditional):
             return None
         posterior, shape = part.posterior, part.block.shape
         shapes = (shape[:-2], shape) if posterior.name == "Wishart" else (shape, shape)
         return type(posterior)(*map(self._spread, posterior.natural, shapes))
 
-    def _normal(self, name: str) -> dict[str, np.ndarray]:
+    def _gaussian(self, name: str) -> tuple[str, dict[str, np.ndarray]]:
+        """The kind and parameters of the elements of a latent with a Gaussian prior."""
         part = self._parts[name]
-        assert isinstance(part, GaussianConditional)
-        return {"mu": part.mean()[name], "sigma": np.sqrt(part.variance()[name])}
+        if isinstance(part, GaussianConditional):
+            return "Normal", {"mu": part.mean()[name], "sigma": np.sqrt(part.variance()[name])}
+        assert isinstance(part, ScaledConditional)
+        return "StudentT", _student(part, part.gaussian.mean()[name], part.gaussian.variance()[name])
 
     def marginal(self, name: str) -> Mixture:
         """The elementwise marginals of a latent in a block."""
-        family = self._family(name)
-        return Mixture(self._weights, marginal_of(family) if family else KNOWN["Normal"](**self._normal(name)))
+        if family := self._family(name):
+            return Mixture(self._weights, marginal_of(family))
+        kind, params = self._gaussian(name)
+        return Mixture(self._weights, KNOWN[kind](**params))
 
     def params(self, name: str) -> Parameters:
         """The weights and the components' parameters."""
         family, shape = self._family(name), self._graph.shape(name)
-        params = {"w": self._weights} | (family.params() if family else self._normal(name))
-        return f"Mixture of {family.name if family else 'Normal'}", {
-            key: (np.moveaxis(self._spread(x[..., None, None] if key == "nu" else x, shape), 0, -1), ("component",))
-            for key, x in params.items()
-        }
+        kind, params = (family.name, family.params()) if family else self._gaussian(name)
+        if kind == "Wishart":
+            params["nu"] = params["nu"][..., None, None]
+        spread = {key: self._spread(x, shape) for key, x in ({"w": self._weights} | params).items()}
+        return f"Mixture of {kind}", {key: (np.moveaxis(x, 0, -1), ("component",)) for key, x in spread.items()}
 
     def _families(self) -> dict[str, Family] | None:
         """The posteriors of the blocks, if all are of one family with scalar elements."""
@@ -120,12 +134,12 @@ class Components:
         kinds = {family.name for family in families.values()}
         return families if len(families) == len(self._parts) and len(kinds) == 1 and kinds != {"Wishart"} else None
 
-    def _picked(self, picks: Sequence[tuple[Family, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    def picked(self, picks: Sequence[tuple[Family, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
         """The two parameters of the element that each row picks, from whichever latent's index claims it."""
         first, second, is_claimed = np.zeros(()), np.zeros(()), np.zeros((), dtype=bool)
         for family, index in picks:
             starts = aligned(np.arange(len(index)) * family.natural[0][0].size, index.ndim - 1)
-            a, b = _picked(family, index + np.sign(index) * starts)
+            a, b = picked(family, index + np.sign(index) * starts)
             first, second = np.where(index != 0, a, first), np.where(index != 0, b, second)
             is_claimed = is_claimed | (index != 0)
         if not is_claimed.all():
@@ -160,7 +174,7 @@ class Components:
             return Finite(np.tensordot(self._weights, p, 1))
         if not self._parts and kind in KNOWN.keys() - {"Multinomial", "MvNormal"}:
             return Mixture(self._weights, KNOWN[kind](*self._values(graph, list(params.values()), shape)))
-        if kind in _PREDICTIVES and (families := self._families()):
+        if kind in PREDICTIVES and (families := self._families()):
             picks, scale = [], np.ones(())
             for name, family in families.items():
                 link = link_child(graph, name, type(family), factor)
@@ -170,9 +184,9 @@ class Components:
                     scale = np.where(rows.index != 0, rows.coefficient, scale)
             if not np.all(scale > 0):
                 raise self._refusal("for some discrete values, its rate is zero or negative")
-            a, b = self._picked(picks)
+            a, b = self.picked(picks)
             b = b / scale ** RATE_CHILDREN[kind].power(**rows.params) if kind in RATE_CHILDREN else b
-            return Mixture(self._weights, _PREDICTIVES[kind](a, b, **rows.params))
+            return Mixture(self._weights, PREDICTIVES[kind](a, b, **rows.params))
         if kind != "Normal" or graph.expressions.mask(params["sigma"]) & graph.expressions.bits(self._parts):
             raise self._refusal(f"a {kind} of these unknowns has no standard distribution")
         (mean, variance), [sigma] = (
@@ -200,5 +214,5 @@ class Components:
             if link.coefficient is not None or link.power != 1.0 or (is_rate and link.complemented):
                 raise self._refusal(f"this function of {name} has no standard distribution")
             picks.append((family, self._values(graph, [link.index], shape)[0]))
-        a, b = self._picked(picks)
+        a, b = self.picked(picks)
         return Mixture(self._weights, marginal_of(type(family)(a, b)) if is_rate else scipy.stats.beta(a, b))

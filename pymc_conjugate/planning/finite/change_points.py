@@ -21,6 +21,7 @@ from pymc_conjugate.graph.residuals import Residual
 from pymc_conjugate.graph.thresholds import fixed_at, threshold_breaks
 from pymc_conjugate.numerics import LOG_2PI, State, compact
 from pymc_conjugate.planning.blocks import Block, Candidate
+from pymc_conjugate.planning.finite.scaled import ScaledBlock
 from pymc_conjugate.planning.finite.sites import Sites
 from pymc_conjugate.planning.finite.tables import by_break, prefix_sums
 from pymc_conjugate.planning.gaussian import GaussianBlock
@@ -46,6 +47,8 @@ def build_block(graph: ModelGraph, sites: Sites, candidate: Candidate) -> Block:
     """A candidate's block, with prefix sums where it reads a change point."""
     rows = max(math.prod(graph.rows(factor)) for factor in candidate.factors)
     name, build = change_point(sites, sites.read_by(candidate.given), rows), candidate.build
+    if isinstance(build, partial) and build.func is ScaledBlock:
+        return build(gaussian=build_block(graph, sites, build.args[-1]))
     if name and isinstance(build, partial) and build.func in _SWITCHED:
         try:
             return _SWITCHED[build.func](name, sites.values(name), *build.args)

@@ -19,9 +19,10 @@ from pymc_conjugate.numerics import State, batch_size, select
 from pymc_conjugate.planning.blocks import Block, Candidate
 from pymc_conjugate.planning.compound import CompoundBlock
 from pymc_conjugate.planning.finite.change_points import build_block, change_point
+from pymc_conjugate.planning.finite.scaled import ScaledBlock
 from pymc_conjugate.planning.finite.sites import Sites
 from pymc_conjugate.planning.finite.tables import Enumerated, Tables, Term, Thresholded, guarded
-from pymc_conjugate.planning.gaussian import GaussianBlock, GaussianConditional
+from pymc_conjugate.planning.gaussian import GaussianBlock
 from pymc_conjugate.planning.marginal import Marginal, disagreement, is_spoilt
 from pymc_conjugate.planning.scalar import ScalarBlock
 from pymc_conjugate.planning.scalar_links import ChildLink
@@ -71,6 +72,7 @@ class Network:
             if sites.count(own) > MOST_ENTRIES:
                 raise too_wide(f"{len(own) - 1} or more once the blocks are integrated out", sites.count(own))
         self.marginal = Marginal(graph, [build_block(graph, sites, candidate) for candidate in candidates])
+        self._gaussians = [block for block in self.marginal.blocks if isinstance(block, GaussianBlock | ScaledBlock)]
         self.tables: list[Tables] = []
         # Expressions that were taken apart, the tables that came of them, and their terms that read no site.
         self._wholes: list[Variable] = []
@@ -144,9 +146,9 @@ class Network:
             with np.errstate(all="ignore"):
                 evidence = conditional.log_evidence
                 spoilt = np.isfinite(evidence) & is_spoilt(evidence, conditional.noise)
-                if isinstance(conditional, GaussianConditional):
+                if isinstance(block, GaussianBlock | ScaledBlock) and not np.isfinite(evidence).all():
                     # With valid scales, a Gaussian integral fails only by being improper or by rounding.
-                    spoilt |= ~np.isfinite(evidence) & np.isfinite(conditional.block.normaliser(state))
+                    spoilt |= ~np.isfinite(evidence) & np.isfinite(block.normaliser(state))
             return np.where(spoilt, np.nan, np.where(np.isfinite(evidence), evidence, -np.inf))
 
         owner, given = block.factors[-1].name, self.graph.expressions.names(mask & ~self.sites.mask)
@@ -215,7 +217,7 @@ class Network:
 
     def recentre(self, state: State) -> bool:
         """Make the Gaussian blocks accurate near the state and likely finite values. Returns whether any changed."""
-        if not any(isinstance(block, GaussianBlock) for block in self.marginal.blocks):
+        if not self._gaussians:
             return False
         state, rng, sizes = select(state, slice(1)), np.random.default_rng(0), self.sites.sizes[:, None]
         # Extreme values, such as a change before the first row, often leave part of a block without data.
@@ -226,7 +228,9 @@ class Network:
         return changed
 
     def _recentre_at(self, state: State, codes: np.ndarray) -> bool:
-        if changed := self.marginal.recentre(state | self.sites.state(self.names, codes)):
+        state = state | self.sites.state(self.names, codes)
+        changes = [block.recentre(state) for block in self._gaussians]
+        if changed := any(changes):
             for cached in ("_fixed", "_fixed_sum"):
                 vars(self).pop(cached, None)
         return changed
