@@ -21,6 +21,10 @@ from pymc_conjugate.planning.symbolic.model import collapsed_model
 _TREE_KEYWORDS = {"var_names", "idata_kwargs", "discard_tuned_samples", "keep_warning_stat"}
 _DRIVER_KEYWORDS = {"nuts_sampler", "init", "jitter_max_retries", "n_init"}
 _STEP_KEYWORDS = {"target_accept", "max_treedepth", "early_max_treedepth", "step_scale", "Emax", "compile_kwargs"}
+# Where all data reach the remaining latents through blocks, their posterior is tame: it needs little warm-up, and trees
+# so short that nutpie earns back its longer compiling only if gradients are dear.
+_TUNE = 500
+_WORK_WORTH_NUTPIE = 100_000
 _CHECKED_DRAWS = 16
 _FEWEST_JUMPS_PER_CHAIN = 20
 
@@ -39,10 +43,15 @@ def sample(route: Collapsed, options: Options, proposal: Proposal | None = None)
         raise NotConjugateError("the collapsed model does not run under JAX")
     starts = None if proposal is None else route.space.constrain(proposal.starts(rng, options.chains))[0]
     model = collapsed_model(marginal, typical_state(marginal, rng) if starts is None else _first(starts), bare=True)
+    is_tame = all(factor.name in marginal.graph.latents for factor in marginal.other_factors)
+    tune = _TUNE if options.tune is None and is_tame else options.tune
     keywords = {key: value for key, value in given.items() if key not in _TREE_KEYWORDS}
-    keywords |= {"chains": options.chains, "cores": options.cores, "tune": options.tune, "random_seed": rng}
+    keywords |= {"chains": options.chains, "cores": options.cores, "tune": tune, "random_seed": rng}
     keywords |= {"compute_convergence_checks": False, "initvals": _initvals(given.get("initvals"), model)}
     keywords.setdefault("progressbar", options.progressbar)
+    if keywords.get("nuts_sampler") is None and is_tame:
+        if route.work < _WORK_WORTH_NUTPIE and set(keywords.get("nuts", ())) <= _STEP_KEYWORDS:
+            keywords["nuts_sampler"] = "pymc"
     if proposal is not None and starts is not None:
         jump = Jump(model.value_vars, model=model, target=target_of(route, 1), proposal=proposal)
         keywords = _with_jumps(keywords, model, jump)

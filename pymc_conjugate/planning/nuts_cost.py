@@ -1,0 +1,33 @@
+"""Whether NUTS should be faster on a collapsed model than on the original."""
+
+import math
+
+from pymc_conjugate.graph.expressions import union
+from pymc_conjugate.numerics import State
+from pymc_conjugate.planning.marginal import Marginal
+
+# What the blocks may cost for each gradient, in array elements as `work` counts them. Collapsing always saves compiling
+# and passes over the rows. Where many scales govern the blocks it also saves long trees, and where nearly each element
+# has a scale of its own, as under a horseshoe prior, NUTS on the original diverges and hardly mixes.
+_FIXED_WORK, _WORK_PER_ROW = 60_000, 15
+_SHARED_SCALES_WORK, _OWN_SCALES_WORK = 400_000, 2_000_000
+_MANY_SCALES = 20
+
+
+def why_nuts_loses(marginal: Marginal, state: State) -> str | None:
+    """Why the original model is the better one to give to NUTS, or None. The state holds valid values of the rest."""
+    graph, blocks = marginal.graph, marginal.blocks
+    factors = {factor for block in blocks for factor in block.factors}
+    children = [factor for factor in factors if factor.name not in graph.latents]
+    noise = union(graph.expressions.mask(child.params.get("sigma"), child.params.get("cov")) for child in children)
+    governing = union(map(graph.mask, factors)) & graph.expressions.bits(marginal.rest) & ~noise
+    scales = graph.size(*graph.expressions.names(governing))
+    allowed = _FIXED_WORK
+    if scales > _MANY_SCALES:
+        has_own_scales = 2 * scales >= sum(graph.size(*block.names) for block in blocks)
+        allowed = _OWN_SCALES_WORK if has_own_scales else _SHARED_SCALES_WORK
+    allowed += _WORK_PER_ROW * sum(math.prod(graph.rows(factor)) for factor in factors)
+    work = sum(block.work(state) for block in blocks)
+    return (
+        f"each gradient would cost about {work:.0e} operations, more than collapsing saves" if work > allowed else None
+    )
