@@ -9,7 +9,7 @@ PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4
 EMPTY :=
 PYENV_BINS := $(subst $(EMPTY) ,,$(addprefix :,$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/*/bin)))
 NEW_ENV := PATH="$$PATH$(PYENV_BINS)" "$(UV)" venv --quiet --clear --python ">=3.12,<3.15"
-INSTALL := "$(UV)" pip install --quiet
+INSTALL := "$(UV)" pip install --quiet --compile-bytecode
 
 # Test workers and sampler processes already fill the cores.
 TEST_ENV := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MPLBACKEND=Agg
@@ -17,7 +17,7 @@ TEST_ENV := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MPLBACKEND=Agg
 # These need none of the optional packages.
 QUICK_TESTS := $(patsubst %,tests/test_%.py,pairs gaussian collapse fit compare)
 
-.PHONY: demo test lint bench test-oldest test-install clean
+.PHONY: demo test lint bench calibrate test-oldest test-install clean
 
 demo: .venv/.runtime  ## Run the coin example, print the comparison and save its figures
 	$(BIN)/python examples/coin.py
@@ -32,6 +32,9 @@ lint: .venv/.dev  ## Check style and types
 
 bench: .venv/.dev  ## Time the public calls beside PyMC's samplers
 	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)
+
+calibrate: .venv/.dev  ## Run simulation-based calibration on every route and family
+	$(BIN)/python benchmarks/calibration.py
 
 test-oldest: .venv-oldest/.dev  ## Run the quick tests on the oldest supported PyMC, beside pymc-extras
 	$(TEST_ENV) .venv-oldest/bin/pytest $(PYTEST_ARGS) $(QUICK_TESTS)

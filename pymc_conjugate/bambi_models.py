@@ -26,5 +26,5 @@ def sampled_names(model: Any) -> list[str]:
 
 
 def as_fitted(model: Any, tree: DataTree, *, omit_offsets: bool, include_response_params: bool) -> DataTree:
-    """The tree as `fit` returns it. Bambi samples with centred predictors, and its own code shifts the intercept back."""
+    """The tree as `fit` returns it. Bambi centres its predictors, and its own code shifts the intercept back."""
     return model.backend._clean_results(tree, omit_offsets, include_response_params)

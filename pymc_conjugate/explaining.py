@@ -9,6 +9,7 @@ from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.ops import is_float
 from pymc_conjugate.planning.planner import Planner
 from pymc_conjugate.planning.route import Route
+from pymc_conjugate.planning.variational.advice import advise
 from pymc_conjugate.results.plan import Plan, VariablePlan
 
 
@@ -36,18 +37,19 @@ def explain(model: BaseModel | None = None) -> Plan:
     """
     planner = Planner(bambi_models.pymc_model(model) if bambi_models.is_bambi(model) else model)
     route = next(planner.routes(), None) or _fallback(planner)
-    treatments, blankets = dict(route.treatments), {}
+    treatments, blankets, advice = dict(route.treatments), {}, ""
     # A model that cannot be read at all still gets its plan, with the reason among the notes.
     with suppress(NotConjugateError):
         blankets = {name: tuple(planner.graph.blanket(name)) for name in planner.graph.latents}
         treatments = dict.fromkeys(planner.forward, "drawn last, given its parents") | treatments
+        advice = advise(planner.graph, route.method)
     variables = {
         rv.name: VariablePlan(treatments[rv.name], blankets.get(rv.name, ()), route.reasons.get(rv.name))
         for rv in planner.model.free_RVs
     }
     passed_over = {str(error): method for method, error in planner.refusals.items() if _is_news(method, error, route)}
     notes = [f"Not {method}: {'; '.join(reason.splitlines())}." for reason, method in passed_over.items()]
-    return Plan(route.method, route.summary, variables, tuple(notes))
+    return Plan(route.method, route.summary, variables, tuple(notes), advice)
 
 
 def _is_news(method: str, error: NotConjugateError, route: Route) -> bool:

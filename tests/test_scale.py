@@ -98,5 +98,5 @@ def test_a_block_too_dense_to_factorise_is_declined():
     with pm.Model():
         mean = pm.Normal("u", shape=20_000)[first] + pm.Normal("v", shape=20_000)[second]
         pm.Normal("y", mean, observed=rng.normal(size=200_000))
-        with pytest.raises(pmc.NotConjugateError, match="the limit is|fill in"):
+        with pytest.raises(pmc.NotConjugateError, match=r"the limit is|fill in"):
             pmc.solve()

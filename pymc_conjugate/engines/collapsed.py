@@ -8,9 +8,11 @@ from pymc_conjugate.engines.batches import in_batches
 from pymc_conjugate.engines.diagnostics import convergence_warnings
 from pymc_conjugate.engines.exact import draw_wanted
 from pymc_conjugate.engines.hyperparameters import Target
-from pymc_conjugate.engines.independence import importance_estimate, run_chains, thinning_for
+from pymc_conjugate.engines.independence import Chains, importance_estimate, run_chains, thinning_for
 from pymc_conjugate.engines.options import Draws, Options
+from pymc_conjugate.engines.proposal import Proposal
 from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.graph.density import joint_density
 from pymc_conjugate.numerics import State, select
 from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS, Collapsed
 from pymc_conjugate.planning.gaussian import GaussianBlock
@@ -40,7 +42,7 @@ def draw_blocks(marginal: Marginal, state: State, work: int, options: Options) -
 
 
 def _density_with_draws(route: Collapsed, options: Options, drawn: State, points: np.ndarray) -> np.ndarray:
-    """The log density, leaving a draw of the blocks for every point in `drawn`, so that each is factorised only once."""
+    """The log density, leaving a draw of the blocks for every point in `drawn`, so that each is factorised once."""
 
     def compute(part: slice, rng: np.random.Generator) -> State:
         state, log_jacobian = route.space.constrain(points[part])
@@ -52,6 +54,24 @@ def _density_with_draws(route: Collapsed, options: Options, drawn: State, points
     progress = "Sampling" if options.progressbar else None
     drawn.update(in_batches(compute, len(points), route.work, options.rng, cores=options.cores, progress=progress))
     return drawn.pop("")
+
+
+def _verify_rejections(route: Collapsed, proposal: Proposal, chains: Chains, rng: np.random.Generator) -> None:
+    """Where likely proposals had no density, the model must have none: a check at valid points cannot see those."""
+    is_zero = np.isneginf(chains.log_weights)
+    if not is_zero.any():
+        return
+    points = np.concatenate(chains.proposed)[is_zero]
+    likelihoods = proposal.mixture.log_density(points)
+    likeliest = np.argsort(-likelihoods)[:3]
+    points = points[likeliest[likelihoods[likeliest] > np.quantile(proposal.mixture.log_density(chains.points), 0.002)]]
+    if not len(points):
+        return
+    marginal, (state, log_jacobian) = route.marginal, route.space.constrain(points)
+    for conditional in marginal.condition(route.space.constrain(chains.points[: len(points)])[0]):
+        state |= conditional.draw(rng, len(points))
+    if np.isfinite(joint_density(marginal.graph, marginal.graph.factors.values())(state) + log_jacobian).any():
+        raise NotConjugateError("the collapsed density cannot be computed over part of the posterior")
 
 
 def sample(route: Collapsed, options: Options) -> Draws:
@@ -70,6 +90,8 @@ def sample(route: Collapsed, options: Options) -> Draws:
     chains = run_chains(log_density, proposal, options.chains, options.draws, rng, route.work)
     if flaw := chains.flaw():
         raise NotConjugateError(flaw)
+    target.require_smooth(chains.points, chains.log_density)
+    _verify_rejections(route, proposal, chains, rng)
     state, _ = route.space.constrain(chains.points)
     return Draws(
         state | (select(drawn, chains.rows) or draw_blocks(route.marginal, state, route.work, options)),

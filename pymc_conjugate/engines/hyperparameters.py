@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_conjugate.engines.batches import in_batches
-from pymc_conjugate.engines.modes import Mode, find_modes, prior_box
+from pymc_conjugate.engines.modes import Mode, cliffs, find_modes, prior_box
 from pymc_conjugate.engines.proposal import Proposal, fit_proposal
 from pymc_conjugate.errors import BadInputError, NotConjugateError
 from pymc_conjugate.graph.density import Unconstrained, joint_density
@@ -15,9 +15,10 @@ from pymc_conjugate.numerics import State
 
 # In array elements: what the search and each round of adaptation may spend, within bounds on their number of points.
 _SEARCH_WORK = 10_000_000
+_SPOILT = "rounding spoils the density over part of the posterior"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Target:
     """A log density over unconstrained values of some latents of a graph.
 
@@ -29,6 +30,8 @@ class Target:
         Roughly how many array elements that costs for each value.
     recentre
         Makes the density accurate near a state, and says whether that changed it.
+    is_rough
+        Whether rounding has been seen to raise false peaks, so that every evaluation is now tested for it.
     """
 
     graph: ModelGraph
@@ -37,10 +40,27 @@ class Target:
     work: int
     cores: int = 1
     recentre: Callable[[State], bool] = lambda _: False
+    is_rough: bool = False
 
     def log_density(self, points: np.ndarray, progress: str | None = None) -> np.ndarray:
         """The log density at points given as (batch, dimension)."""
+        found = self._evaluate(points, progress)
+        return np.where(self._jitters(points, found), np.nan, found) if self.is_rough else found
 
+    def _jitters(self, points: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Where the last digits of a point move the density, as they do once the log-gammas of huge shapes cancel."""
+        nearby = points * (1 + 1e-14 * np.array([-2, -1, 1, 2]))[:, None, None]
+        with np.errstate(invalid="ignore"):
+            gaps = np.abs(self._evaluate(np.concatenate(nearby)).reshape(len(nearby), -1) - values)
+            return (gaps > 0.05 + 1e-10 * np.abs(values)).any(axis=0)
+
+    def require_smooth(self, points: np.ndarray, values: np.ndarray) -> None:
+        """Raise `NotConjugateError` if the highest of these points owe their height to rounding."""
+        highest = np.argsort(-values)[:: max(len(values) // 20, 1)][:3]
+        if self._jitters(points[highest], values[highest]).any():
+            raise NotConjugateError(_SPOILT)
+
+    def _evaluate(self, points: np.ndarray, progress: str | None = None) -> np.ndarray:
         def compute(part: slice, _: object) -> State:
             state, log_jacobian = self.space.constrain(points[part])
             with np.errstate(invalid="ignore"):
@@ -70,8 +90,15 @@ class Target:
             modes = find_modes(self.log_density, box, budget, rng)
             if not modes:
                 raise NotConjugateError("no mode was found at which the density is finite")
-            if not self.recentre(self.space.constrain(modes[0].point[None])[0]):
+            edges, heights = cliffs(self.log_density, modes[0], *box[1:])
+            if any(self.recentre(self.space.constrain(point[None])[0]) for point in (modes[0].point, *edges[:1])):
+                continue
+            if heights.max(initial=-np.inf) > modes[0].log_density - 5:
+                raise NotConjugateError(_SPOILT)
+            peaks = np.array([mode.point for mode in modes]), np.array([mode.log_density for mode in modes])
+            if self.is_rough or not self._jitters(*peaks).any():
                 break
+            self.is_rough = True
         self._require_proper(modes[0])
         return modes
 

@@ -26,6 +26,8 @@ class Chains:
     ----------
     rows
         Where the kept states were among the points that the density was last given.
+    proposed
+        As (chain, step, dimension).
     """
 
     rows: np.ndarray
@@ -92,9 +94,8 @@ def run_chains(
         found = _run(log_density, proposal, (chains, draws, thinning), rng)
         if not found.flaw() or proposal.efficiency < _HOPELESS:
             break
-        proposal.learn(
-            proposal.mixture, found.proposed, found.log_weights + proposal.mixture.log_density(found.proposed)
-        )
+        mixture, points = proposal.mixture, np.concatenate(found.proposed)
+        proposal.learn(mixture, points, found.log_weights + mixture.log_density(points))
     return found
 
 
@@ -123,7 +124,7 @@ def chains_from(
         targets[rows],
         (np.diff(kept, axis=1) > 0).ravel(),
         rates.reshape(-1, thinning).mean(axis=1),
-        np.delete(points, np.s_[::steps], axis=0),
+        points.reshape(chains, steps, -1)[:, 1:],
         log_weights[:, 1:].ravel(),
         thinning,
     )
@@ -131,10 +132,15 @@ def chains_from(
 
 def importance_estimate(log_density: LogDensity, proposal: Proposal, rng: np.random.Generator) -> tuple[float, float]:
     """The log of the density's integral and its standard error, from points that the proposal was not fitted to."""
-    thinning = thinning_for(proposal)
-    points = proposal.mixture.draw(rng, _EVIDENCE_POINTS * thinning)
-    log_weights = log_density(points) - proposal.mixture.log_density(points)
-    if flaw := weights_flaw(log_weights, thinning):
+    for attempt in range(_MOST_ATTEMPTS):
+        thinning, mixture = thinning_for(proposal) + attempt, proposal.mixture
+        points = mixture.draw(rng, _EVIDENCE_POINTS * thinning)
+        targets = log_density(points)
+        log_weights = targets - mixture.log_density(points)
+        if not (flaw := weights_flaw(log_weights, thinning)):
+            break
+        proposal.learn(mixture, points, targets)
+    else:
         raise NotConjugateError(f"the evidence cannot be estimated reliably, because {flaw}")
     log_weights[np.isnan(log_weights)] = -np.inf
     error = math.sqrt(max(1 / efficiency(log_weights) - 1, 0) / len(points))

@@ -31,7 +31,7 @@ class Warp:
             scores = 4.91 * (level**0.14 - (1 - level) ** 0.14)
             centre = mass @ column[order]
             cubic = np.poly1d(np.polyfit(scores, column[order] - centre, 3, w=mass**0.5))
-            spread = np.sqrt(mass @ (column[order] - centre) ** 2)
+            spread = max(np.sqrt(mass @ (column[order] - centre) ** 2), np.spacing(abs(centre)))
             slopes = np.maximum(cubic.deriv()((_KNOTS[1:] + _KNOTS[:-1]) / 2), 0.3 * spread)
             values = np.concatenate([[0], np.cumsum(slopes * np.diff(_KNOTS))])
             self._values.append(values - values[len(values) // 2] + cubic(0) + centre)

@@ -179,3 +179,17 @@ def find_modes(
             points, values = (np.concatenate(parts) for parts in zip(*lines, strict=True))
             scale = np.linalg.norm(fresh[0].root, axis=1)
     return sorted(modes, key=lambda mode: -mode.log_mass)
+
+
+def cliffs(log_density: LogDensity, mode: Mode, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Points on the axes through a mode where the density is still rising as it turns NaN, which may hide a mode."""
+    points = _along_axes(mode.point, np.linspace(low, high, 32).T - mode.point[:, None])
+    values = log_density(points.reshape(-1, len(low))).reshape(points.shape[:2])
+    before, here, after = values[:, :-2], values[:, 1:-1], values[:, 2:]
+    with np.errstate(invalid="ignore"):
+        is_cliff = (np.isnan(before) & (here > after + 0.1)) | (np.isnan(after) & (here > before + 0.1))
+    is_cliff &= (
+        np.isfinite(np.fmax(before, after))
+        & (mode.distance(points.reshape(-1, len(low))) > 30).reshape(values.shape)[:, 1:-1]
+    )
+    return points[:, 1:-1][is_cliff], here[is_cliff]

@@ -178,7 +178,11 @@ class Features:
                 if len(ids):
                     found[ids[0] : ids[-1] + 1] = atom.T
             for ids, left, right in products:
-                found[ids] = found[left] * found[right]
+                first, second = found.take(left, axis=0), found.take(right, axis=0)
+                found[ids] = product = first * second
+                # A closed switch hides whatever its branch holds, NaN included.
+                if np.isnan(product).any():
+                    found[ids] = np.where((first == 0) | (second == 0), 0, product)
             return found
 
         return evaluate, program

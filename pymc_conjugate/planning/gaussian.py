@@ -143,8 +143,8 @@ class GaussianBlock:
         each axis that suffers by its residual against the others, and reducing the rows again, undoes both.
         """
         with np.errstate(all="ignore"):
-            values = self._evaluate(state)
-            is_valid = np.isfinite(values).all(axis=0) & np.isfinite(self.normaliser(state))
+            entries = self.quadratic.values(self.feature_values(state))
+            is_valid = np.isfinite(entries).all(axis=0) & np.isfinite(self.normaliser(state))
             if not is_valid.any():
                 return False
             point = {name: value[[is_valid.argmax() % len(value)]] for name, value in state.items()}
@@ -172,7 +172,7 @@ class GaussianBlock:
             white[which[:-1], np.arange(len(which) - 1)] = np.sqrt(pivots[which[:-1]])
             directions = [factorisation.colour(white[:, :-1], 0), factorisation.colour(white[:, -1:])]
             self.basis.replace(which, np.concatenate(directions, axis=1))
-            self.centre = self._evaluate(point)[:, 0]
+            self.centre = np.nan_to_num(self._evaluate(point)[:, 0], posinf=0, neginf=0)
             self._reduce()
         self._require_curvature(pivots, floor)
         self._is_checked = True

@@ -141,10 +141,11 @@ class ScalarConditional:
     @property
     def noise(self) -> np.ndarray:
         """The rounding error to expect in `log_evidence`. Log-gammas of large shapes cancel inside the normalisers."""
-        shapes = self.prior.natural[: 2 if self.prior.name == "Beta" else 1]
-        largest = reduce(np.add, (shape.reshape(len(shape), -1).max(axis=1, initial=0) for shape in shapes))
+        count, elements = 2 if self.prior.name == "Beta" else 1, math.prod(self.block.shape)
+        shapes = [total(shape) * (elements / max(shape[0].size, 1)) for shape in self.prior.natural[:count]]
+        shapes += [] if self.message is None else map(total, self.message.increments[:count])
         with np.errstate(all="ignore"):
-            return EPSILON * (sum(map(np.abs, self._terms)) + 30 * largest * math.prod(self.block.shape))
+            return EPSILON * (sum(map(np.abs, self._terms)) + 30 * np.abs(reduce(np.add, shapes)))
 
     def draw(self, rng: np.random.Generator, size: int) -> State:
         """One draw for each value of the batch."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_conjugate.errors import BadInputError
+from pymc_conjugate.graph.faults import DataFaults
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.ranges import Fact, facts
 from pymc_conjugate.numerics import cholesky
@@ -101,8 +102,15 @@ def _check_factor(graph: ModelGraph, factor: Factor) -> None:
 
 
 def validate(graph: ModelGraph) -> None:
-    """Raise `BadInputError` if an observation or a fixed parameter is outside its domain."""
+    """Raise `BadInputError` if an observation, a predictor, an index or a fixed parameter is outside its domain."""
+    faults = DataFaults(graph.expressions)
     for factor in graph.factors.values():
+        found = [fault for part in (factor.value, *factor.arguments) for fault in faults.bad_indices(part)]
+        for slot, param in factor.params.items() if factor.kind in _DOMAINS and not found else ():
+            if graph.expressions.mask(param) and _DOMAINS[factor.kind][1].get(slot) is not _ABOVE_ZERO:
+                found += faults.bad_predictors(param)
+        if found:
+            raise BadInputError(f"{factor.name}: {found[0]}.")
         if factor.kind in _DOMAINS:
             _check_factor(graph, factor)
 

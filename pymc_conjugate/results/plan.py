@@ -44,7 +44,9 @@ class Plan:
     variables : dict of str to VariablePlan
         Each free variable's treatment, Markov blanket and reason; also ``plan[name]``.
     notes : tuple of str
-        Why better routes were passed over, and advice.
+        Why better routes were passed over.
+    advice : str
+        Whether to sample this model or to fit it variationally, and why.
 
     Examples
     --------
@@ -56,6 +58,7 @@ class Plan:
     summary: str
     variables: Mapping[str, VariablePlan]
     notes: tuple[str, ...] = ()
+    advice: str = ""
 
     def __getitem__(self, name: str) -> VariablePlan:
         return self.variables[name]
@@ -80,7 +83,7 @@ class Plan:
             for row in wrapped
             for i in range(max(map(len, row)))
         ]
-        notes = [textwrap.fill(printable(note), 118) for note in self.notes]
+        notes = [textwrap.fill(printable(note), 118) for note in (*self.notes, self.advice) if note]
         return "\n".join([self._heading(), "", *table, *([""] if notes else []), *notes])
 
     def _repr_html_(self) -> str:
@@ -93,7 +96,7 @@ class Plan:
         parts = [
             f"<p><b>{html.escape(self._heading())}</b></p>",
             f"<table><thead>{line(header, 'th')}</thead><tbody>{body}</tbody></table>",
-            *(f"<p>{html.escape(printable(note))}</p>" for note in self.notes),
+            *(f"<p>{html.escape(printable(note))}</p>" for note in (*self.notes, self.advice) if note),
         ]
         # The classes keep a notebook from typesetting names that hold dollar signs.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
