@@ -118,8 +118,8 @@ class Network:
     def _add_terms(self, owner: str, whole: Variable, terms: list[Variable]) -> None:
         expressions = self.graph.expressions
         self._wholes.append(whole)
-        for var in terms:
-            if expressions.mask(var) & self.sites.mask and expressions.size(var):
+        for var in filter(expressions.size, terms):
+            if expressions.mask(var) & self.sites.mask:
                 self._derived.append(self._tabulated(owner, var))
                 self.tables.append(self._derived[-1])
             else:
