@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pymc_conjugate.collapsing import collapse as collapse
+    from pymc_conjugate.collapsing import recover as recover
     from pymc_conjugate.comparing import compare_methods as compare_methods
     from pymc_conjugate.errors import NotConjugateError as NotConjugateError
     from pymc_conjugate.evidence import BayesFactor as BayesFactor

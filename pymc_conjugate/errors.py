@@ -12,6 +12,8 @@ class NotConjugateError(ValueError):
     ----------
     reasons : str or mapping of str to str
         Why, either for the whole model or for each variable in the way.
+    heading : str, optional
+        A first line for the message.
 
     Attributes
     ----------
@@ -26,10 +28,10 @@ class NotConjugateError(ValueError):
     ...     print(error.reasons)
     """
 
-    def __init__(self, reasons: str | Mapping[str, str]) -> None:
+    def __init__(self, reasons: str | Mapping[str, str], heading: str = "") -> None:
         self.reasons = {} if isinstance(reasons, str) else dict(reasons)
         lines = reasons.splitlines() if isinstance(reasons, str) else [f"{k}: {v}" for k, v in reasons.items()]
-        super().__init__("\n".join(map(printable, lines)))
+        super().__init__("\n".join(map(printable, [heading, *lines] if heading else lines)))
 
 
 class BadInputError(ValueError):

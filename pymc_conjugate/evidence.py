@@ -94,7 +94,8 @@ def log_evidence(model: BaseModel | None = None, *, random_seed: RandomState = N
     planner = Planner(model)
     require_normalised(planner.graph)
     route = planner.route("exact", "collapsed")
-    return Evidence(*engine_of(route).log_evidence(route, get_random_generator(random_seed)), route.method)
+    value, error = engine_of(route).log_evidence(route, get_random_generator(random_seed))
+    return Evidence(value, error, route.method)
 
 
 def bayes_factor(model_a: BaseModel, model_b: BaseModel, *, random_seed: RandomState = None) -> BayesFactor:

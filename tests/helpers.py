@@ -37,7 +37,8 @@ class Reference:
         kept = weights > 0
         self.mean = {name: np.tensordot(weights[kept], x[kept], 1) for name, x in values.items()}
         self.sd = {
-            name: np.sqrt(np.tensordot(weights[kept], (x[kept] - self.mean[name]) ** 2, 1)) for name, x in values.items()
+            name: np.sqrt(np.tensordot(weights[kept], (x[kept] - self.mean[name]) ** 2, 1))
+            for name, x in values.items()
         }
         self.log_evidence = special.logsumexp(log_weights) + log_cell
 
@@ -51,7 +52,9 @@ def quadrature(model, low=-12.0, high=12.0, points=None):
     axes = np.linspace(np.broadcast_to(low, count), high, points or {1: 4001, 2: 241, 3: 61}[count]).T
     grid = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, count)
     parts = np.split(grid, np.cumsum(sizes)[:-1], axis=1)
-    batches = [pt.tensor(shape=(None, *shape), dtype=v.dtype) for v, shape in zip(model.value_vars, shapes, strict=True)]
+    batches = [
+        pt.tensor(shape=(None, *shape), dtype=v.dtype) for v, shape in zip(model.value_vars, shapes, strict=True)
+    ]
     outputs = [model.logp(), *model.replace_rvs_by_values(model.free_RVs)]
     outputs = vectorize_graph(outputs, dict(zip(model.value_vars, batches, strict=True)))
     function = pm.compile(batches, outputs, mode=Mode(linker="py", optimizer="fast_compile"))

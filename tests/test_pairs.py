@@ -48,7 +48,7 @@ RATE_CHILDREN = {
     "log_normal": lambda t: pm.LogNormal("y", 0.2, tau=t, observed=SPANS),
     "laplace": lambda t: pm.Laplace("y", 0.3, 1 / t, observed=SIGNED),
     "pareto": lambda t: pm.Pareto("y", t, 0.25, observed=SPANS),
-    "weibull": lambda t: pm.Weibull("y", 3, t ** (-1 / 3), observed=SPANS),
+    "weibull": lambda t: pm.Weibull("y", 3.0, t ** (-1 / 3), observed=SPANS),
     "weibull_by_row": lambda t: pm.Weibull("y", 1 + SPANS, t ** (-1 / (1 + SPANS)), observed=SPANS),
     "mv_normal": lambda t: pm.MvNormal("y", np.zeros(2), cov=COV / t, observed=SIGNED.reshape(3, 2)),
     "mv_normal_tau": lambda t: pm.MvNormal("y", np.ones(2), tau=t * COV, observed=SIGNED.reshape(3, 2)),

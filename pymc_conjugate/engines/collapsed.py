@@ -17,6 +17,7 @@ from pymc_conjugate.numerics import State, select
 from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS, Collapsed
 from pymc_conjugate.planning.gaussian import GaussianBlock
 from pymc_conjugate.planning.marginal import Marginal
+from pymc_conjugate.planning.nuts_cost import why_nuts_loses
 
 # In array elements. Above this, factorising again for the kept draws costs more than their independence is worth.
 _DEAR_FACTORISATION = 100_000
@@ -75,12 +76,11 @@ def _verify_rejections(route: Collapsed, proposal: Proposal, chains: Chains, rng
 
 
 def sample(route: Collapsed, options: Options) -> Draws:
-    """Independence Metropolis-Hastings on a mixture over the modes."""
+    """Independence Metropolis-Hastings on a mixture over the modes, or NUTS where that does not fit."""
     if route.space.size > MOST_HYPERPARAMETERS:
-        raise NotConjugateError("too many hyperparameters remain")
+        return _sample_with_nuts(route, options, None, f"{route.space.size} unknowns remain")
     target, rng = target_of(route, options.cores), options.rng
-    modes = target.modes(rng)
-    proposal = target.proposal(modes, rng)
+    proposal = target.proposal(target.modes(rng), rng)
     route.marginal.verify(route.space.constrain(proposal.starts(rng, 3))[0], rng)
     log_density = partial(target.log_density, progress="Sampling" if options.progressbar else None)
     drawn: State = {}
@@ -89,16 +89,29 @@ def sample(route: Collapsed, options: Options) -> Draws:
         log_density = partial(_density_with_draws, route, options, drawn)
     chains = run_chains(log_density, proposal, options.chains, options.draws, rng, route.work)
     if flaw := chains.flaw():
-        raise NotConjugateError(flaw)
+        # NUTS alone would weigh separate modes wrongly, so those stay here whatever it costs.
+        if not (route.is_forced or proposal.is_multimodal) and why_nuts_loses(
+            route.marginal, route.space.constrain(chains.points[:1])[0]
+        ):
+            raise NotConjugateError(flaw)
+        return _sample_with_nuts(route, options, proposal if proposal.is_multimodal else None, flaw)
     target.require_smooth(chains.points, chains.log_density)
     _verify_rejections(route, proposal, chains, rng)
     state, _ = route.space.constrain(chains.points)
     return Draws(
         state | (select(drawn, chains.rows) or draw_blocks(route.marginal, state, route.work, options)),
         {"lp": chains.log_density, "accepted": chains.accepted, "acceptance_rate": chains.acceptance_rate},
-        {"conjugate_modes": len(modes), "conjugate_thinning": chains.thinning},
+        {"conjugate_modes": len(proposal.modes), "conjugate_thinning": chains.thinning},
         convergence_warnings(state, options.chains),
     )
+
+
+def _sample_with_nuts(route: Collapsed, options: Options, proposal: Proposal | None, reason: str) -> Draws:
+    if any(latent.discrete for latent in route.marginal.graph.latents.values()):
+        raise NotConjugateError(reason)
+    from pymc_conjugate.engines import collapsed_nuts
+
+    return collapsed_nuts.sample(route, options, proposal)
 
 
 def log_evidence(route: Collapsed, rng: np.random.Generator) -> tuple[float, float]:

@@ -113,7 +113,7 @@ def chains_from(
 ) -> Chains:
     """Accept and reject among evaluated proposals. The weights are (chain, step), and each chain starts at step 0."""
     chains, steps = log_weights.shape
-    held = np.array([accept(weights, -rng.standard_exponential(steps)) for weights in log_weights])
+    held = np.array([accept(weights, -rng.standard_exponential(weights.shape)) for weights in log_weights])
     before = np.take_along_axis(log_weights, held[:, :-1], axis=1)
     rates = np.nan_to_num(np.exp(np.minimum(log_weights[:, 1:] - before, 0)))
     kept = held[:, ::thinning]

@@ -162,7 +162,8 @@ def find_modes(
     values = _finite(log_density, points)
     peaks = _local_peaks(points, values)
     points, values = points[peaks], values[peaks]
-    scale, modes, scanned = np.minimum((high - low) / 20, np.maximum(1, np.abs(centre))), [], 0
+    scale, scanned = np.minimum((high - low) / 20, np.maximum(1, np.abs(centre))), 0
+    modes: list[Mode] = []
     with np.errstate(all="ignore"):
         for _ in range(4):
             if not len(points):

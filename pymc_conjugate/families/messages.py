@@ -34,7 +34,7 @@ class Child(NamedTuple):
     kind: str
     value: np.ndarray
     params: Mapping[str, np.ndarray]
-    index: np.ndarray
+    index: np.ndarray  # type: ignore[assignment]
     coefficient: np.ndarray | None = None
     weight: np.ndarray | None = None
 

@@ -36,7 +36,7 @@ class _Statistics(NamedTuple):
 def _merged(parts: list[_Statistics]) -> _Statistics:
     *keys, value = map(np.concatenate, zip(*parts, strict=True))
     first, place = distinct_rows(*keys)
-    return _Statistics(*(key[first] for key in keys), np.bincount(place, value, len(first)))
+    return _Statistics._make([*(key[first] for key in keys), np.bincount(place, value, len(first))])
 
 
 class DenseRows:
@@ -132,7 +132,7 @@ class Quadratic:
     """
 
     def __init__(self, size: int, chunks: Iterable[Rows], also: tuple[np.ndarray, np.ndarray]) -> None:
-        parts = [_Statistics(*[np.zeros(0, dtype=int)] * 5, np.zeros(0))]
+        parts = [_Statistics._make([*[np.zeros(0, dtype=int)] * 5, np.zeros(0)])]
         self.dense: list[DenseRows] = []
         pending = self.work = 0
         for rows in chunks:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ class Separated(NamedTuple):
 
     coefficient: np.ndarray
     values: Variable | None
-    index: np.ndarray
+    index: np.ndarray  # type: ignore[assignment]
 
 
 class Separator:
@@ -209,4 +210,4 @@ def element_map(source: ops.Shape, shape: ops.Shape) -> Callable[[np.ndarray], n
     ]
     if not axes:
         return np.zeros_like
-    return lambda elements: sum(elements // outer % length * inner for outer, length, inner in axes)
+    return lambda elements: reduce(np.add, (elements // outer % length * inner for outer, length, inner in axes))

@@ -14,7 +14,7 @@ from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph import ops
 from pymc_conjugate.numerics import aligned, cholesky, gammaln
 
-type Kernel = Callable[..., Any]
+Kernel = Callable[..., Any]
 
 _ELEMENTWISE: dict[str, Kernel] = {
     "Add": lambda *terms: reduce(np.add, terms),

@@ -80,7 +80,8 @@ def rows_source(var: Variable, event_ndim: int = 1) -> Variable | None:
 
 def facts(graph: ModelGraph, output: Variable) -> Fact:
     """All that the graph's structure and its data prove about an expression."""
-    expressions, known = graph.expressions, {}
+    expressions = graph.expressions
+    known: dict[Variable, Fact] = {}
     softmaxes = {
         expressions.resolve(var)
         for var in postorder([output], lambda v: v.owner.inputs if v.owner and not ops.is_random(v) else ())
@@ -115,10 +116,14 @@ def _bounded(ends: list[Fact]) -> bool:
 def _of_data(value: object) -> Fact:
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
         return Fact.NONE
-    holds = {Fact.NON_NEGATIVE: (value >= 0).all(), Fact.NON_ZERO: value.all(), Fact.AT_MOST_ONE: (value <= 1).all()}
-    holds[Fact.SUMS_TO_ONE] = value.ndim > 0 and np.allclose(value.sum(axis=-1), 1)
-    is_square = value.ndim > 1 and value.shape[-1] == value.shape[-2]
-    holds[Fact.DEFINITE] = is_square and np.isfinite(cholesky(value.astype(float))).all()
+    is_symmetric = value.ndim > 1 and value.shape[-1] == value.shape[-2] and np.allclose(value, value.mT)
+    holds = {
+        Fact.NON_NEGATIVE: (value >= 0).all(),
+        Fact.NON_ZERO: value.all(),
+        Fact.AT_MOST_ONE: (value <= 1).all(),
+        Fact.SUMS_TO_ONE: value.ndim > 0 and np.all(np.abs(value.sum(axis=-1) - 1) < 1e-6),
+        Fact.DEFINITE: is_symmetric and np.isfinite(cholesky(value.astype(float))).all(),
+    }
     return reduce(Fact.__or__, (fact for fact, is_true in holds.items() if is_true), Fact.NONE)
 
 

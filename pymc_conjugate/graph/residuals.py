@@ -105,6 +105,7 @@ def _random_walk(expressions: Expressions, factor: Factor) -> list[Residual] | N
 
 
 def _autoregression(expressions: Expressions, factor: Factor) -> list[Residual] | None:
+    assert factor.rv is not None
     op, rho, path = factor.rv.owner.op, factor.params["rho"], factor.value
     order, first = op.ar_order, int(op.constant_term)
     start = _joined(expressions, factor.name, [(factor.params["init_dist"], path[..., :order])])

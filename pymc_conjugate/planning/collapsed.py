@@ -8,6 +8,7 @@ from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.density import Unconstrained
 from pymc_conjugate.numerics import State, select
 from pymc_conjugate.planning.marginal import Marginal
+from pymc_conjugate.planning.nuts_cost import why_nuts_loses
 from pymc_conjugate.planning.route import Route, listed
 from pymc_conjugate.planning.structure import Structure
 
@@ -22,12 +23,21 @@ _NUTS_WORK_PER_ROW = 600
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Collapsed(Route):
-    """A marginal model, with unconstrained coordinates for the latents that remain."""
+    """A marginal model, with unconstrained coordinates for the latents that remain.
+
+    Attributes
+    ----------
+    work
+        Roughly how many array elements the marginal density costs at one point.
+    is_forced
+        Whether to stay on this route even where another should be faster.
+    """
 
     engine = "collapsed"
     marginal: Marginal
     space: Unconstrained
     work: int
+    is_forced: bool = False
 
 
 def valid_state(marginal: Marginal, space: Unconstrained, rng: np.random.Generator) -> State:
@@ -51,7 +61,7 @@ def plan(structure: Structure, *, forced: bool) -> Collapsed:
     if not reasons:
         raise NotConjugateError("nothing would remain to sample")
     integrated, remaining = sum(candidate.size for candidate in chosen), graph.size(*reasons)
-    if not forced and remaining > max(MOST_HYPERPARAMETERS, 2 * integrated):
+    if not forced and remaining > max(MOST_HYPERPARAMETERS, 4 * integrated):
         raise NotConjugateError(f"only {integrated:,} of {integrated + remaining:,} unknowns would integrate out")
     marginal = Marginal(graph, [candidate.build() for candidate in chosen])
     space, rng = Unconstrained(graph, marginal.rest), np.random.default_rng(0)
@@ -59,6 +69,8 @@ def plan(structure: Structure, *, forced: bool) -> Collapsed:
     work, rows = marginal.work(state), sum(int(np.prod(graph.rows(factor))) for factor in graph.factors.values())
     if not forced and work > _NUTS_FIXED_WORK + _NUTS_WORK_PER_ROW * (rows + integrated):
         raise NotConjugateError(f"each draw would cost about {work:.0e} operations, more than NUTS needs")
+    if not forced and space.size > MOST_HYPERPARAMETERS and (reason := why_nuts_loses(marginal, state)):
+        raise NotConjugateError(reason)
     marginal.verify(state, rng)
     names = [name for candidate in chosen for name in candidate.names]
     treatments = {name: f"integrated out ({c.family}), then drawn exactly" for c in chosen for name in c.names}
@@ -70,4 +82,5 @@ def plan(structure: Structure, *, forced: bool) -> Collapsed:
         marginal=marginal,
         space=space,
         work=work,
+        is_forced=forced,
     )

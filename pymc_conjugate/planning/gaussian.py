@@ -151,11 +151,12 @@ class GaussianBlock:
             return self._recentre(point)
 
     def _recentre(self, point: State) -> bool:
-        size, floor = self.basis.size, None
+        size = self.basis.size
         for attempt in range(_MOST_ROUNDS + 1):
             entries = self.quadratic.values(self.feature_values(point))
             diagonal = entries[:size, 0].copy()
-            floor = _SINGULAR * diagonal if floor is None else floor
+            if not attempt:
+                floor = _SINGULAR * diagonal
             self._require_curvature(diagonal, floor)
             # The shift lets a singular matrix factorise, so that its null directions can be read off.
             entries[:size] *= 1 + 1e-11

@@ -75,4 +75,5 @@ class Planner:
         """The best of these routes even if it is slow, or `NotConjugateError` with the last one's reasons."""
         for route in self.routes(*methods, forced=True):
             return route
-        raise self.refusals[methods[-1]]
+        refusal = self.refusals[methods[-1]]
+        raise NotConjugateError(refusal.reasons or str(refusal), f"The {methods[-1]} route does not apply:")
