@@ -60,7 +60,7 @@ def fit(
     batch_size : int, optional
         The rows in SVI's first steps; batches grow as the fit settles. By default that of `pm.Minibatch`, or 2,048.
     factorised : bool
-        Whether CAVI and SVI treat every Gaussian element as independent, as textbooks do. Intervals are then too narrow.
+        Whether CAVI and SVI treat every Gaussian element as independent, which narrows their intervals.
     starts : int, optional
         How many guesses at a mixture's labels CAVI and SVI try; 8 by default.
     max_iter : int

@@ -175,6 +175,9 @@ class Monomials(Features):
             return reduce(Powers.times, parts)
         if name == "TrueDiv":
             return first.times(self._power(parts[1], -1.0))
+        if name == "Switch" and not first.exponents.nnz:
+            size = len(first.coefficient)
+            return _stacked(parts[1:]).take(np.arange(size) + size * (first.coefficient == 0))
         if name == "Neg":
             return first._replace(coefficient=-first.coefficient)
         if name in {"Abs", "Sign"}:

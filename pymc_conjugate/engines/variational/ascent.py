@@ -110,12 +110,13 @@ def climb(
     max_iter: int,
     tolerance: float,
     on_step: Callable[[float], None],
+    is_hopeless: Callable[[list[float]], bool] = lambda _: False,
 ) -> Climb:
     """Sweep until two sweeps in a row gain less than `tolerance`. Sweeps that would lose are thrown away."""
     last = require_finite(sweep(objective, batches(), point))
     elbo, history, level, wait, failures = [last.elbo], list[tuple[Point, Point]](), 0, 0, 0
     on_step(last.elbo)
-    while len(elbo) < max_iter and level < 2:
+    while len(elbo) < max_iter and level < 2 and not is_hopeless(elbo):
         is_plain = len(history) < 2 or wait > 0
         point = last.point if is_plain else _extrapolated(history)
         found = sweep(objective, batches(), point)

@@ -102,7 +102,7 @@ class MeanField:
         statistics, step = self.statistics(), objective.step
         slacks = [(batch.slack(statistics), scale) for batch, scale in batches]
         totals = objective.padded(objective.fixed) + objective.padded(self.last.totals)
-        size = int(min(size, np.clip(_WEIGHT_WORK / step.work, 100, _MOST_WEIGHTS)))
+        size = int(min(size, np.clip(_WEIGHT_WORK / step.work, 100, _MOST_WEIGHTS / (1 + bool(slacks)))))
         state, coordinates, log_gaussian = self.draw_globals(size, rng)
         found = self.last.elbo - self.q.own - log_gaussian
         with np.errstate(all="ignore"):

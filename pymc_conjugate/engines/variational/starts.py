@@ -1,6 +1,5 @@
 """Finds where to start: from several guesses at a mixture's labels, tried on a sample of the rows."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ from pymc_conjugate.planning.variational.objective import Objective
 STARTS = 8
 _PILOT_ROWS = 4096
 _PILOT_ROWS_PER_UNKNOWN = 20
-_FINALISTS = 3
 # Terms this many times the size of a row's log density have cancelled too many digits.
 _MOST_CANCELLATION = 1e5
 
@@ -74,30 +72,25 @@ def best_start(objective: Objective, rng: np.random.Generator, starts: int, on_s
         return point
     batches = [(sample.batch, sample.scale) for sample in pilot]
 
-    def run(points: list[Point], sweeps: int) -> list[Climb]:
-        found, errors = [], []
-        for start in points:
-            try:
-                tolerance = (1e-6 if is_whole else 1e-5) * objective.rows
-                found.append(
-                    climb(objective, lambda: batches, start, max_iter=sweeps, tolerance=tolerance, on_step=on_step)
-                )
-            except NotConjugateError as error:
-                errors.append(error)
-        if not found:
-            raise errors[0]
-        return sorted(found, key=lambda run: (not _is_in_order(objective, run), -run.last.elbo))
+    guesses = _guesses(objective, pilot, starts, rng) if has_labels else iter([{}])
+    sweeps, tolerance, patience = (200, 1e-6, 1000) if is_whole else (60, 1e-5, 20)
+    best, goal, errors = None, (False, -np.inf), []
 
-    points = (
-        [_point(objective, pilot, guess) for guess in _guesses(objective, pilot, starts, rng)]
-        if has_labels
-        else [point]
-    )
-    finalists = run(points, 30 if is_whole else 8)[:_FINALISTS]
-    going = [found.last.point for found in finalists if not found.converged]
-    with contextlib.suppress(NotConjugateError):
-        finalists += run(going, 200) if going else []
-    return max(finalists, key=lambda run: (_is_in_order(objective, run), run.last.elbo)).last.point
+    def is_hopeless(elbo: list[float]) -> bool:
+        return goal[0] and len(elbo) > 3 and elbo[-1] + patience * (elbo[-1] - elbo[-4]) / 3 < goal[1]
+
+    for guess in guesses:
+        limits = {"max_iter": sweeps, "tolerance": tolerance * objective.rows, "is_hopeless": is_hopeless}
+        try:
+            found = climb(objective, lambda: batches, _point(objective, pilot, guess), on_step=on_step, **limits)
+        except NotConjugateError as error:
+            errors.append(error)
+            continue
+        if (score := (_is_in_order(objective, found), found.last.elbo)) > goal:
+            best, goal = found.last.point, score
+    if best is None:
+        raise errors[0]
+    return best
 
 
 def _is_in_order(objective: Objective, run: Climb) -> bool:

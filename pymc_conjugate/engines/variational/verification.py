@@ -1,10 +1,14 @@
 """Checks the derived statistics against the model's own log density."""
 
 import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
 
 from pymc_conjugate.engines.variational.mean_field import MeanField
 from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.graph import distributions
 from pymc_conjugate.graph.density import joint_density, log_density
+from pymc_conjugate.graph.mixtures import Label
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.program import Program, chunkable_rows
 from pymc_conjugate.numerics import EPSILON, State, select
@@ -15,6 +19,8 @@ from pymc_conjugate.planning.variational.statistics import IMPOSSIBLE
 
 _CHECKED_ROWS = 512
 _CHECKED_VALUES = 3
+# PyMC's density of a mixture takes all its rows at once; past this many, that of each component is used.
+_MOST_MIXED_ROWS = 20_000
 
 
 def verify(fitted: MeanField, rng: np.random.Generator) -> None:
@@ -32,7 +38,11 @@ def verify(fitted: MeanField, rng: np.random.Generator) -> None:
     pairs = [(points @ fixed, joint_density(objective.graph, objective.plain)(state), np.abs(points) @ np.abs(fixed))]
     state, point = select(state, slice(1)), points[0]
     for local, batch in zip(objective.locals, batches, strict=True):
-        if isinstance(batch, LabelBatch) and local.label and local.label.explicit:
+        if isinstance(batch, LabelBatch) and local.label and _can_be_cut(objective.graph, local.label):
+            pairs.append(
+                (batch.log_odds(point).ravel(), _first_odds(objective.graph, local.label, state).ravel(), np.zeros(1))
+            )
+        elif isinstance(batch, LabelBatch) and local.label and local.label.explicit:
             odds = batch.log_odds(point)
             for k in rng.permutation(len(odds))[:_CHECKED_VALUES]:
                 pairs.append((odds[k], _label_rows(objective, local, state, k), np.zeros(1)))
@@ -73,3 +83,34 @@ def _label_rows(objective: Objective, local: Local, state: State, value: int) ->
         rows = rows if owner is None else np.bincount(owner, rows, local.size)
         found = found[: len(rows)] + rows[: len(found)]
     return found
+
+
+def _can_be_cut(graph: ModelGraph, label: Label) -> bool:
+    """Whether the labels are many, and the last batch axis of each component's parameters runs along them."""
+    shape = graph.shape(label.name)
+    return graph.size(label.name) > _MOST_MIXED_ROWS and all(
+        part.factor.rv is not None
+        and distributions.is_drawable(part.factor.rv)
+        and part.owner is None
+        and graph.rows(part.factor)[part.category is None :] == shape == shape[:1]
+        for part in label.components
+    )
+
+
+def _first_odds(graph: ModelGraph, label: Label, state: State) -> np.ndarray:
+    """The first labels' log density with their rows, as (value, label)."""
+
+    def cut(var: Variable, core: int) -> Variable:
+        return var[..., :_CHECKED_ROWS, *[slice(None)] * core] if var.type.ndim > core else var
+
+    terms = [pt.log(cut(label.probabilities, 1))]
+    for part in label.components:
+        assert part.factor.rv is not None
+        node = part.factor.rv.owner
+        rv = node.op.make_node(node.inputs[0], None, *map(cut, node.op.dist_params(node), node.op.ndims_params)).out
+        terms.append(log_density(graph, Factor.of(part.factor.name, rv, cut(part.factor.value, node.op.ndim_supp))))
+    prior, *rows = (value[0] for value in Program(graph.expressions, terms)(state))
+    odds = np.broadcast_to(prior, (_CHECKED_ROWS, label.count)).T.copy()
+    for part, found in zip(label.components, rows, strict=True):
+        odds[slice(None) if part.category is None else part.category] += found
+    return odds

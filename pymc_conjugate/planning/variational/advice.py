@@ -30,7 +30,7 @@ def advise(graph: ModelGraph, method: str) -> str:
             "Sample: few unknowns remain once the rest are integrated out, so variational inference would gain little."
         )
     if rows < _MANY_ROWS:
-        return f"Sample: with {rows:,} rows that is affordable, and variational inference would understate the uncertainty."
+        return f"Sample: with {rows:,} rows that is affordable, and variational intervals are too narrow."
     from pymc_conjugate.planning.variational.objective import Objective
 
     try:
@@ -39,7 +39,7 @@ def advise(graph: ModelGraph, method: str) -> str:
     except NotConjugateError:
         if any(latent.discrete for latent in graph.latents.values()):
             return "Sample: CAVI has no updates for this model, and ADVI cannot fit its discrete variables."
-        return f"Sample if time allows: CAVI has no updates for this model, and ADVI too reads all {rows:,} rows at each step."
+        return f"Sample: CAVI has no updates for this model, and each step of ADVI also reads all {rows:,} rows."
     name, cost = ("SVI", "a minibatch at a time") if rows >= VERY_MANY_ROWS else ("CAVI", "them some tens of times")
     return (
         f"Try variational inference first (pmc.fit): each draw would read all {rows:,} rows, while {name} has"

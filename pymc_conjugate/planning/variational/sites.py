@@ -194,7 +194,8 @@ class Sites:
         is_whole = is_lone.all() and np.all(cell.reshape(-1, size**2) == len(Base) * np.arange(size**2))
         if not is_whole or np.ptp(entries.coefficient.reshape(-1, size**2), axis=1).any():
             raise self.refusal(factor, precision)
-        corner = reader(ids[:: size**2].reshape(batch), rows)
+        first, place = distinct_rows(column[:: size**2], entries.coefficient[:: size**2])
+        corner = reader(ids[:: size**2][first][place].reshape(batch), rows)
         columns = self.columns(factor.value - factor.params["mu"], (*rows, size), size)
 
         def forms(at: np.ndarray) -> list[Form]:
