@@ -1,0 +1,224 @@
+"""The models that `calibration.py` simulates from: one for each route and each family on it.
+
+Each declares a model whose observed variable is `y`; given None, it leaves `y` free so that it can be drawn.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+_rng = np.random.default_rng(0)
+ROWS = 12
+X = _rng.normal(size=(ROWS, 2))
+GROUP = np.arange(ROWS) % 3
+EXPOSURE = _rng.uniform(0.5, 3, ROWS)
+SCALE = np.array([[1.0, 0.4], [0.4, 0.5]])
+
+
+class Scenario(NamedTuple):
+    """A model, and the route that is forced on it."""
+
+    route: str
+    declare: Callable
+
+
+SCENARIOS: dict[str, Scenario] = {}
+
+
+def on(*routes):
+    """Register a model on some routes."""
+
+    def register(declare):
+        SCENARIOS.update({f"{route}/{declare.__name__}": Scenario(route, declare) for route in routes})
+        return declare
+
+    return register
+
+
+@on("exact")
+def beta(y):
+    p = pm.Beta("p", [0.5, 2, 5], 3)
+    pm.NegativeBinomial("y", n=3, p=1 - p[GROUP], observed=y)
+
+
+@on("exact")
+def gamma(y):
+    rate = pm.Gamma("rate", [0.7, 2, 5], 1.5)
+    pm.Poisson("y", rate[GROUP] * EXPOSURE, observed=y)
+
+
+@on("exact")
+def inverse_gamma(y):
+    scale = pm.InverseGamma("scale", 3, 2)
+    pm.Weibull("y", 1.5, scale ** (1 / 1.5), shape=5, observed=y)
+
+
+@on("exact")
+def dirichlet(y):
+    w = pm.Dirichlet("w", [0.6, 1, 3])
+    pm.Multinomial("y", 4, w, shape=(2, 3), observed=y)
+
+
+@on("exact")
+def wishart(y):
+    precision = pm.Wishart("precision", nu=4, V=SCALE)
+    pm.MvNormal("y", np.zeros(2), tau=precision, shape=(4, 2), observed=y)
+
+
+@on("exact")
+def gaussian(y):
+    b = pm.MvNormal("b", np.ones(2), SCALE)
+    effect = pm.ZeroSumNormal("effect", 0.7, shape=3)
+    pm.Normal("y", X @ b + effect[GROUP], EXPOSURE, observed=y)
+
+
+@on("exact")
+def normal_inverse_gamma(y):
+    variance = pm.InverseGamma("variance", 3, 2)
+    b = pm.Normal("b", 1, 2 * pt.sqrt(variance), shape=2)
+    pm.Normal("y", X @ b, pt.sqrt(variance), observed=y)
+
+
+@on("exact")
+def normal_gamma(y):
+    tau = pm.Gamma("tau", 2, 2, shape=3)
+    mu = pm.Normal("mu", 0, tau=0.5 * tau)
+    pm.Normal("y", mu[GROUP], tau=tau[GROUP], observed=y)
+
+
+@on("exact")
+def normal_wishart(y):
+    precision = pm.Wishart("precision", nu=4, V=SCALE)
+    mu = pm.MvNormal("mu", np.zeros(2), tau=0.5 * precision)
+    pm.MvNormal("y", mu, tau=precision, shape=(4, 2), observed=y)
+
+
+@on("exact")
+def unobserved_below(y):
+    rate = pm.Gamma("rate", 3, 2)
+    pm.Poisson("y", rate, shape=3, observed=y)
+    pm.LogNormal("later", pm.Poisson("count", 2 * rate), rate)
+
+
+@on("exact", "gibbs")
+def change_point(y):
+    when = pm.DiscreteUniform("when", 0, ROWS)
+    early, late = pm.Gamma("early", 2, 1), pm.Gamma("late", 3, 1)
+    pm.Poisson("y", pt.switch(np.arange(ROWS) < when, early, late), observed=y)
+
+
+@on("exact")
+def network(y):
+    cause = pm.Categorical("cause", [0.2, 0.5, 0.3])
+    links = pm.Bernoulli("links", pt.as_tensor([0.1, 0.5, 0.8])[cause], shape=3)
+    pm.Normal("y", links[GROUP] + 0.3 * cause, 1.5, observed=y)
+
+
+@on("collapsed", "gibbs")
+def centred_groups(y):
+    spread, noise = pm.HalfNormal("spread", 1), pm.Exponential("noise", 1)
+    effect = pm.Normal("effect", pm.Normal("mean", 0, 2), spread, shape=3)
+    pm.Normal("y", effect[GROUP], noise, observed=y)
+
+
+@on("collapsed")
+def correlated_effects(y):
+    chol, _, _ = pm.LKJCholeskyCov("chol", n=2, eta=2, sd_dist=pm.HalfNormal.dist(1, shape=2), store_in_trace=False)
+    effect = pm.Normal("z", shape=(3, 2)) @ chol.T
+    pm.Normal("y", (effect[GROUP] * X).sum(axis=1), 0.5, observed=y)
+
+
+@on("collapsed")
+def random_walk(y):
+    step = pm.HalfNormal("step", 1)
+    level = pm.GaussianRandomWalk("level", sigma=step, init_dist=pm.Normal.dist(), shape=6)
+    pm.Normal("y", level, pm.HalfNormal("noise", 1), observed=y)
+
+
+@on("collapsed")
+def two_modes(y):
+    root, offset = pm.Normal("root", 0.3, 1.5), pm.Normal("offset", 0, 0.3)
+    pm.Normal("y", root**2 + offset, 0.5, shape=4, observed=y)
+
+
+@on("collapsed", "gibbs")
+def beta_groups(y):
+    p = pm.Beta("p", mu=pm.Beta("mean", 4, 4), nu=4 + pm.Exponential("strength", 0.2), shape=4)
+    pm.Binomial("y", 10, p, observed=y)
+
+
+@on("collapsed", "gibbs")
+def gamma_groups(y):
+    rate = pm.Gamma("rate", 1 + pm.Exponential("shape", 1), pm.Gamma("inverse_scale", 4, 4), shape=3)
+    pm.Poisson("y", rate[GROUP] * EXPOSURE, observed=y)
+
+
+@on("collapsed", "gibbs")
+def dirichlet_groups(y):
+    w = pm.Dirichlet("w", (0.7 + pm.HalfNormal("strength", 3)) * np.ones((2, 3)))
+    pm.Multinomial("y", 8, w, observed=y)
+
+
+@on("collapsed")
+def summed_change_point(y):
+    when, levels = pm.DiscreteUniform("when", 0, ROWS), pm.Normal("levels", 0, 2, shape=2)
+    pm.Normal("y", pt.switch(np.arange(ROWS) < when, levels[0], levels[1]), pm.HalfNormal("noise", 1), observed=y)
+
+
+@on("laplace", "gibbs")
+def logistic(y):
+    pm.Bernoulli("y", logit_p=X @ pm.Normal("b", 0, 2, shape=2), observed=y)
+
+
+@on("laplace", "gibbs")
+def probit(y):
+    pm.Bernoulli("y", pm.math.invprobit(X @ pm.Normal("b", 0, 1, shape=2)), observed=y)
+
+
+@on("laplace")
+def poisson_groups(y):
+    effect = pm.Normal("effect", 0, pm.HalfNormal("spread", 0.7), shape=3)
+    pm.Poisson("y", pt.exp(pm.Normal("intercept", 0, 1) + effect[GROUP]), observed=y)
+
+
+@on("laplace", "gibbs")
+def binomial_groups(y):
+    effect = pm.Normal("z", shape=3) * pm.HalfNormal("spread", 1)
+    pm.Binomial("y", 5, logit_p=pm.Normal("intercept", 0, 1) + effect[GROUP], observed=y)
+
+
+@on("laplace")
+def negative_binomial(y):
+    mean = pt.exp(1 + X @ pm.Normal("b", 0, 0.5, shape=2))
+    pm.NegativeBinomial("y", mu=mean, alpha=pm.Gamma("alpha", 4, 1), observed=y)
+
+
+@on("gibbs")
+def semi_conjugate(y):
+    pm.Normal("y", X @ pm.Normal("b", 0, 2, shape=2), pt.sqrt(pm.InverseGamma("variance", 3, 2)), observed=y)
+
+
+@on("gibbs")
+def mean_and_wishart(y):
+    precision = pm.Wishart("precision", nu=4, V=SCALE)
+    pm.MvNormal("y", pm.Normal("mu", 0, 2, shape=2), tau=precision, shape=(4, 2), observed=y)
+
+
+@on("gibbs")
+def student_t(y):
+    mean = X @ pm.Normal("b", 0, 2, shape=2)
+    pm.StudentT("y", nu=2 + pm.Exponential("nu", 0.2), mu=mean, sigma=pm.HalfNormal("noise", 1), observed=y)
+
+
+@on("gibbs")
+def mixture(y):
+    w, mu = pm.Dirichlet("w", [2, 2]), pm.Normal("mu", [-2, 2], 1)
+    pm.NormalMixture("y", w, mu, tau=pm.Gamma("tau", 4, 4, shape=2), shape=ROWS, observed=y)
+
+
+@on("gibbs")
+def zero_inflated(y):
+    pm.ZeroInflatedPoisson("y", pm.Beta("psi", 3, 2), pm.Gamma("rate", 3, 1.5) * EXPOSURE, observed=y)
