@@ -31,12 +31,18 @@ def row_density(graph: ModelGraph, factor: Factor) -> Variable:
     """A factor's log density without its weight, in which an invalid parameter spoils only its own rows."""
     if factor not in _densities:
         expressions = graph.expressions
-        if factor.kind == "Categorical" and factor.name not in graph.latents and not expressions.mask(factor.value):
+        if factor.kind == "Categorical" and not expressions.mask(factor.value) and _is_from_dirichlet(graph, factor):
             rows = pt.log(chosen_probability(expressions, factor.params["p"], factor.value))
         else:
             rows = _checked_by_row(expressions, log_density(graph, replace(factor, weight=None)))
         _densities[factor] = rows
     return _densities[factor]
+
+
+def _is_from_dirichlet(graph: ModelGraph, factor: Factor) -> bool:
+    """Whether the probabilities need no check, which would read the whole vector of them for every row."""
+    parents = graph.expressions.names(graph.expressions.mask(factor.params["p"]))
+    return all(graph.latents[name].discrete or graph.factors[name].kind == "Dirichlet" for name in parents)
 
 
 def _checked_by_row(expressions: Expressions, rows: Variable) -> Variable:

@@ -52,6 +52,8 @@ class Label:
         Its prior's probabilities, along the last axis.
     explicit
         Whether it is one of the model's own variables.
+    sources
+        The model's factors that its prior and components replace.
     """
 
     name: str
@@ -59,6 +61,7 @@ class Label:
     probabilities: Variable
     components: tuple[Component, ...]
     explicit: bool
+    sources: tuple[Factor, ...]
 
 
 class Labelled(NamedTuple):
@@ -69,7 +72,7 @@ class Labelled(NamedTuple):
 
 
 def label_mixtures(graph: ModelGraph, *, keep: Iterable[str] = ()) -> Labelled:
-    """Rewrite each `pm.Mixture`, and each Categorical or Bernoulli latent not in `keep` that picks its children's rows."""
+    """Rewrite each `pm.Mixture`, and each Categorical or Bernoulli latent outside `keep` that acts as a label."""
     labels, kept = {}, set(keep)
     for name in list(graph.factors):
         factor, found = graph.factors.get(name), None
@@ -123,7 +126,7 @@ def _from_mixture(graph: ModelGraph, factor: Factor) -> tuple[ModelGraph, Label]
         return None
     prior = Factor.of(name, pm.Categorical.dist(weights), var)
     rewritten = rewritten.rewritten(latents=[Latent(name, var)], factors=[prior])
-    return rewritten, Label(name, count, weights, tuple(parts), explicit=False)
+    return rewritten, Label(name, count, weights, tuple(parts), explicit=False, sources=(factor,))
 
 
 def _indicator(label: Variable, category: int | np.ndarray) -> Variable:
@@ -174,7 +177,7 @@ def _from_latent(graph: ModelGraph, prior: Factor) -> tuple[ModelGraph, Label] |
             parts.append(Component(factor, k, owner=None if is_aligned else reads.indices))
     if (rewritten := _replaced(graph, children, parts)) is None:
         return None
-    return rewritten, Label(name, count, probabilities, tuple(parts), explicit=True)
+    return rewritten, Label(name, count, probabilities, tuple(parts), explicit=True, sources=(prior, *children))
 
 
 def _fixed(expressions: Expressions, rv: Variable, label: Variable, value: int) -> Variable:

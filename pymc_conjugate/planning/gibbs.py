@@ -1,10 +1,56 @@
-"""Plans the gibbs route."""
+"""Plans the gibbs route: a sweep of conditional updates, for models in which nothing integrates out whole."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.planning.route import Route
 from pymc_conjugate.planning.structure import Structure
 
+if TYPE_CHECKING:
+    from pymc_conjugate.planning.updates.sweep import Sweep
 
-def plan(structure: Structure, *, forced: bool) -> Route:
-    """The route, or `NotConjugateError`."""
-    raise NotConjugateError(structure.left_over([]))
+_REWRITABLE = frozenset({"Mixture", "StudentT", "Cauchy", "Laplace", "Censored", "Bernoulli", "Binomial"})
+_BOUNDED = frozenset({"HalfNormal", "HalfFlat", "TruncatedNormal", "Uniform"})
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Gibbs(Route):
+    """A sweep, and the ways in which the engine may depart from it.
+
+    Attributes
+    ----------
+    jumps
+        Whether to try independence proposals for all continuous latents at once, with the others summed out.
+    may_give_up
+        Whether a sweep that mixes slowly in warm-up should leave the model to PyMC.
+    beside_pymc
+        If some latents are too many for slices: those to draw with `ConjugateStep` while PyMC moves the others.
+    """
+
+    engine = "gibbs"
+    sweep: "Sweep"
+    jumps: bool = False
+    may_give_up: bool = False
+    beside_pymc: tuple[str, ...] = ()
+
+
+def _may_be_rewritten(graph: ModelGraph) -> bool:
+    if any(factor.kind in _REWRITABLE for factor in graph.factors.values()):
+        return True
+    bounded = [name for name, x in graph.latents.items() if x.restricted or graph.factors[name].kind in _BOUNDED]
+    means = [
+        factor.params["mu"] for factor in graph.factors.values() if factor.kind in {"Normal", "LogNormal", "MvNormal"}
+    ]
+    return bool(graph.expressions.mask(*means) & graph.expressions.bits(bounded))
+
+
+def plan(structure: Structure, *, forced: bool) -> Gibbs:
+    """The route, or `NotConjugateError` if no conditional is known or, unless forced, if PyMC should be faster."""
+    graph = structure.graph
+    if not (structure.candidates or any(x.discrete for x in graph.latents.values()) or _may_be_rewritten(graph)):
+        raise NotConjugateError(structure.left_over([]))
+    from pymc_conjugate.planning.updates.choice import route_for
+
+    return route_for(structure, forced=forced)

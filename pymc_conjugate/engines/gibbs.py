@@ -1,0 +1,125 @@
+"""Runs a Gibbs sweep, with the chains as the batch."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import numpy as np
+import pymc as pm
+from threadpoolctl import threadpool_limits
+
+from pymc_conjugate.engines.batches import with_progress
+from pymc_conjugate.engines.diagnostics import convergence_warnings
+from pymc_conjugate.engines.options import Draws, Options
+from pymc_conjugate.engines.summed import sample_jumps
+from pymc_conjugate.engines.warm_up import chains_of, explore, warm_up
+from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.numerics import State, batch_size
+from pymc_conjugate.planning.gibbs import Gibbs
+from pymc_conjugate.planning.route import listed
+from pymc_conjugate.planning.updates.relabelling import Relabelling
+from pymc_conjugate.planning.updates.sweep import Sweep
+
+# Thinning aims at this autocorrelation time between kept draws.
+_TIME_BETWEEN_DRAWS = 4.0
+_MOST_THINNING = 12
+# With a longer autocorrelation time, NUTS should be faster.
+_HOPELESS_TIME = 60.0
+# With this many rows, NumPy's loops outlast its calls, so each chain gets a batch and a thread of its own.
+_THREADED_ROWS = 30_000
+
+
+def sample(route: Gibbs, options: Options) -> Draws:
+    """Explore from many starts, then jump if a proposal fits, and otherwise warm up and sweep."""
+    if route.beside_pymc:
+        return _beside_pymc(route, options)
+    sweep, rng, initvals = route.sweep, options.rng, options.pymc_keywords.get("initvals") or {}
+    ends = explore(sweep, options.chains, rng, initvals if isinstance(initvals, dict) else initvals[0] or {})
+    if route.jumps:
+        with suppress(NotConjugateError):
+            draws, switches = sample_jumps(sweep, ends, options)
+            draws.warnings += _switching(sweep.relabellings if switches else [])
+            return draws
+    with np.errstate(all="ignore"):
+        for update in sweep.updates:
+            update.verify(chains_of(ends, np.arange(3) % batch_size(ends)), rng)
+    state = chains_of(ends, np.arange(options.chains) % batch_size(ends))
+    warmed = warm_up(sweep, state, rng, options.tune, _HOPELESS_TIME if route.may_give_up else math.inf)
+    thinning = int(np.clip(round(warmed.autocorrelation_time / _TIME_BETWEEN_DRAWS), 1, _MOST_THINNING))
+    found = _run(sweep, warmed.state, thinning, options)
+    if broken := [name for name, values in found.items() if not np.isfinite(values).all()]:
+        raise NotConjugateError(f"the draws of {listed(broken)} are not all finite")
+    attrs = {"conjugate_moves": "sweeps", "conjugate_thinning": thinning, "tuning_steps": warmed.sweeps}
+    warnings = convergence_warnings(found, options.chains)
+    return Draws(found, {}, attrs, warnings + _switching([move for move in sweep.relabellings if move.switches]))
+
+
+def _switching(moves: list[Relabelling]) -> list[str]:
+    names = listed([move.name.removesuffix("/label") for move in moves])
+    advice = "Order one parameter, or give the components different priors, to tell them apart."
+    return [f"The components of {names} trade places in the posterior, so their summaries blend. {advice}"] * bool(
+        moves
+    )
+
+
+def _run(sweep: Sweep, state: State, thinning: int, options: Options) -> State:
+    """The kept draws, chain after chain; on Ctrl-C, as many as every chain has finished."""
+    chains, graph = options.chains, sweep.graph
+    # Latents that were not asked for are kept if they are small, so that their mixing is checked too.
+    names = [x for x in graph.latents if x in options.wanted or (x in sweep.summed.rest and graph.size(x) <= 100)]
+    found = {name: np.empty((chains, options.draws, *graph.shape(name)), state[name].dtype) for name in names}
+    groups = np.array_split(np.arange(chains), chains if sweep.rows > _THREADED_ROWS else 1)
+    states, generators, done = [chains_of(state, group) for group in groups], options.rng.spawn(len(groups)), 0
+
+    def advance(place: int) -> None:
+        for _ in range(thinning):
+            states[place] = sweep(states[place], generators[place])
+        for name in names:
+            found[name][groups[place], done] = states[place][name]
+
+    with ExitStack() as stack:
+        run = map
+        if options.cores > 1 and len(groups) > 1:
+            stack.enter_context(threadpool_limits(1))
+            run = stack.enter_context(ThreadPoolExecutor(options.cores)).map
+        try:
+            for _ in with_progress(range(options.draws), options.draws, "Sampling", show=options.progressbar):
+                list(run(advance, range(len(groups))))
+                done += 1
+        except KeyboardInterrupt:
+            if not done:
+                raise
+    return {name: values[:, :done].reshape(chains * done, *values.shape[2:]) for name, values in found.items()}
+
+
+def _beside_pymc(route: Gibbs, options: Options) -> Draws:
+    from pymc_conjugate.step import ConjugateStep
+
+    model, names = route.sweep.graph.model, list(options.wanted)
+    passed = {
+        key: x for key, x in options.pymc_keywords.items() if key in {"initvals", "nuts", "target_accept", "mp_ctx"}
+    }
+    tree = pm.sample(
+        options.draws,
+        tune=options.tune,
+        chains=options.chains,
+        cores=options.cores,
+        step=ConjugateStep([model[name] for name in route.beside_pymc], model=model),
+        random_seed=options.rng,
+        quiet=not options.progressbar,
+        compute_convergence_checks=False,
+        model=model,
+        **passed,
+    )
+    if tree["posterior"].sizes["chain"] < options.chains:
+        raise KeyboardInterrupt
+    state = {name: np.concatenate(tree["posterior"][name].values) for name in names}
+    stats = {str(key): x.values.ravel() for key, x in tree["sample_stats"].data_vars.items() if x.ndim == 2}
+    warnings = convergence_warnings(state, options.chains)
+    if divergences := int(np.sum(stats.get("diverging", 0))):
+        warnings.append(
+            f"There were {divergences} divergences after tuning. Increase `target_accept` or reparameterize."
+        )
+    return Draws(
+        state, stats, {"conjugate_moves": "pymc", "tuning_steps": tree["posterior"].attrs["tuning_steps"]}, warnings
+    )

@@ -1,0 +1,115 @@
+"""Starts a sweep's chains from many places, keeps those that found the posterior, and measures how they mix."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pymc_conjugate.engines.diagnostics import ess_and_rhat
+from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.numerics import State, batch_size
+from pymc_conjugate.planning.updates.base import Update
+from pymc_conjugate.planning.updates.labels import LabelBlock
+from pymc_conjugate.planning.updates.sweep import Sweep
+
+_EXPLORING_SWEEPS = 30
+_MOST_STARTS = 12
+# Rows times starts: past this, more starts cost real time.
+_EXPLORING_ROWS = 400_000
+_FIRST_WARM_UP, _LONGEST_WARM_UP = 200, 1600
+_WATCHED_ELEMENTS = 24
+
+
+def chains_of(state: State, which: np.ndarray | list[int]) -> State:
+    """Some of a state's chains."""
+    return {name: value[which] for name, value in state.items()}
+
+
+def _adapting(sweep: Sweep, state: State, rng: np.random.Generator, age: int, updates: list[Update]) -> State:
+    after = sweep(state, rng, updates)
+    with np.errstate(all="ignore"):
+        for update in updates:
+            update.adapt(state, after, age)
+    return after
+
+
+def _valid_starts(sweep: Sweep, count: int, rng: np.random.Generator, initvals: Mapping[Any, Any]) -> State:
+    repairs = [update for update in sweep.early if sweep.graph.latents[update.names[0]].discrete]
+    for spread in (1.0, 0.1, 0.0):
+        state = sweep.starts(count, spread, rng, initvals)
+        # A discrete latent's initial value often contradicts the data, and its update leaves any impossible value.
+        for _ in range(20 if repairs else 1):
+            if (is_valid := np.isfinite(sweep.summed(state))).all():
+                break
+            state = sweep(state, rng, repairs)
+        if is_valid.any():
+            return chains_of(state, np.resize(np.flatnonzero(is_valid), count))
+    raise NotConjugateError("no starting values were found at which the density is finite; give initvals")
+
+
+def explore(sweep: Sweep, chains: int, rng: np.random.Generator, initvals: Mapping[Any, Any]) -> State:
+    """The ends of short chains from scattered starts, without those that were left far behind."""
+    has_modes = any(latent.discrete for latent in sweep.graph.latents.values())
+    count = max(chains, 2, min(_MOST_STARTS, _EXPLORING_ROWS // max(sweep.rows, 1)) * has_modes)
+    with np.errstate(all="ignore"):
+        state = _valid_starts(sweep, count, rng, initvals)
+        for update in sweep.finite:
+            block = update.block
+            state |= block.scattered(state, rng) if isinstance(block, LabelBlock) else update(state, rng)
+    state = sweep(state, rng, sweep.auxiliary)
+    # The labels are held at first, so that each component learns from the rows that it was dealt.
+    settling = [update for update in sweep.updates if update not in (*sweep.finite, *sweep.relabellings)]
+    heights = []
+    for age in range(_EXPLORING_SWEEPS):
+        if age in (0, 10):
+            for update in sweep.updates:
+                update.recentre(state)
+        state = _adapting(sweep, state, rng, age, settling if age < 4 else sweep.updates)
+        if age >= _EXPLORING_SWEEPS - 4:
+            heights.append(sweep.summed(state))
+    mean = np.mean(heights, axis=0)
+    if not np.isfinite(mean).any():
+        raise NotConjugateError("the chains reached values at which the density is not finite")
+    # A chain's log density wanders by about the root of half its dimension.
+    kept = np.flatnonzero(mean > mean.max() - 15 - 3 * np.sqrt(sweep.graph.size(*sweep.summed.rest)))
+    return chains_of(state, kept)
+
+
+class Warmed(NamedTuple):
+    """Chains after warm-up, with the sweeps that it took and the longest autocorrelation time seen in it."""
+
+    state: State
+    sweeps: int
+    autocorrelation_time: float
+
+
+def warm_up(sweep: Sweep, state: State, rng: np.random.Generator, tune: int | None, hopeless: float) -> Warmed:
+    """Adapt for `tune` sweeps, or if that is None until the chains have had time to forget where they started.
+
+    Raises `NotConjugateError` if the autocorrelation time proves to be above `hopeless`.
+    """
+    history, goal, time = list[np.ndarray](), _FIRST_WARM_UP if tune is None else tune, 1.0
+    names = [name for name in sweep.graph.latents if name in sweep.summed.rest] or list(sweep.graph.latents)
+    strides = {name: -(-sweep.graph.size(name) // _WATCHED_ELEMENTS) or 1 for name in names}
+    while True:
+        for age in range(len(history), goal):
+            state = _adapting(sweep, state, rng, age, sweep.updates)
+            history.append(np.hstack([state[x].reshape(batch_size(state), -1)[:, ::by] for x, by in strides.items()]))
+            if age == 50:
+                for update in sweep.updates:
+                    update.recentre(state)
+        if goal >= 40:
+            time = _autocorrelation_time(np.stack(history[goal // 2 :], axis=1))
+        if time > hopeless and (tune is not None or goal > _FIRST_WARM_UP):
+            raise NotConjugateError(f"the chains mix slowly, with about {time:.0f} sweeps for each independent draw")
+        if tune is not None or goal >= _LONGEST_WARM_UP or time < goal / 12:
+            return Warmed(state, goal, time)
+        goal *= 2
+
+
+def _autocorrelation_time(draws: np.ndarray) -> float:
+    """The longest among the columns of (chain, draw, column). Chains that disagree make it long."""
+    is_whole = np.all(draws == np.round(draws), axis=(0, 1))
+    # An indicator that flipped a handful of times has no usable effective sample size.
+    draws = draws[..., draws.std(axis=(0, 1)) > 0.25 * is_whole]
+    return float(draws[..., 0].size / ess_and_rhat(draws)[0].min()) if draws.size else 1.0

@@ -1,0 +1,66 @@
+"""What every update offers, and the array work that several share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from pymc_conjugate.numerics import State
+
+
+class Update(ABC):
+    """A Markov transition of some latents. Only `adapt` changes it, so threads may share it after warm-up.
+
+    Attributes
+    ----------
+    names
+        The latents that it is there to move, apart from any block that it redraws after them.
+    treatments
+        What it does to each latent that it moves, in a few words.
+    evaluations
+        About how many densities it evaluates one after another; none for an exact draw.
+    """
+
+    names: Sequence[str] = ()
+    treatments: dict[str, str]
+    evaluations: int = 0
+
+    @abstractmethod
+    def __call__(self, state: State, rng: np.random.Generator) -> State:
+        """New values of its latents, for each chain."""
+
+    def work(self, state: State) -> int:
+        """Roughly how many array elements its conjugate block costs one chain in one sweep."""
+        return 0
+
+    def adapt(self, before: State, after: State, age: int) -> None:  # noqa: B027
+        """Learn from one warm-up sweep, the `age`-th since the chains were chosen."""
+
+    def recentre(self, state: State) -> None:  # noqa: B027
+        """Make the arithmetic accurate near a state."""
+
+    def verify(self, state: State, rng: np.random.Generator) -> None:  # noqa: B027
+        """Raise `NotConjugateError` unless what was derived agrees with the model's own density."""
+
+
+def repeated(state: State, names: Iterable[str], times: int) -> State:
+    """The named latents, with the whole batch repeated."""
+    return {name: np.concatenate([state[name]] * times) for name in names}
+
+
+def log_total(log_odds: np.ndarray) -> np.ndarray:
+    """The log of the summed odds along axis 1, which is short; they are overwritten."""
+    top = np.maximum(log_odds.max(axis=1), -1e300)
+    log_odds -= top[:, None]
+    return top + np.log(np.exp(log_odds, out=log_odds).sum(axis=1))
+
+
+def draw_category(log_odds: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Draw along axis 1, with NaN as impossible."""
+    odds = np.fmax(log_odds, -np.inf)
+    odds -= odds.max(axis=1, keepdims=True)
+    np.exp(odds, out=odds)
+    for category in range(1, odds.shape[1]):
+        odds[:, category] += odds[:, category - 1]
+    threshold = (1 - rng.random(odds[:, -1].shape)) * odds[:, -1]
+    return (odds[:, :-1] < threshold[:, None]).sum(axis=1)

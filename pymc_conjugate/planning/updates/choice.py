@@ -1,0 +1,91 @@
+"""Decides whether a sweep should beat PyMC, and how it should run."""
+
+import numpy as np
+
+from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS
+from pymc_conjugate.planning.gibbs import Gibbs
+from pymc_conjugate.planning.route import listed
+from pymc_conjugate.planning.structure import Structure
+from pymc_conjugate.planning.updates.slices import ElementSlice, JointSlice
+from pymc_conjugate.planning.updates.sweep import Sweep
+
+# Densities that the continuous latents may need one after another: to beat NUTS, and before NUTS should move them.
+_FEW_EVALUATIONS, _MOST_EVALUATIONS = 6, 16
+# PyMC's own steps also try discrete elements one by one, but compiled.
+_MOST_DISCRETE_EVALUATIONS = 100
+# In array elements: what NUTS spends, compiling included, for as much progress as one chain makes in a sweep.
+_NUTS_WORK, _NUTS_WORK_PER_ROW = 2_000_000, 600
+
+
+def route_for(structure: Structure, *, forced: bool) -> Gibbs:
+    """The gibbs route for a graph that may have a conjugate conditional."""
+    graph, sweep = structure.graph, Sweep(structure.graph)
+    treatments = {name: text for update in sweep.updates for name, text in update.treatments.items()}
+    slices = [update for update in sweep.updates if isinstance(update, ElementSlice | JointSlice)]
+    sliced = [name for name in graph.latents if any(name in update.names for update in slices)]
+    if len(sliced) == len(sweep.graph.latents):
+        raise NotConjugateError(structure.left_over([]))
+    continuous = [name for name, latent in graph.latents.items() if not latent.discrete]
+    evaluations = sum(update.evaluations for update in slices if update.names[0] in continuous)
+    is_smooth, reasons = len(continuous) == len(graph.latents), structure.left_over([])
+    is_rewritten = bool(sweep.finite or sweep.auxiliary or sweep.rewriting.tilts)
+    jumps = not forced and is_rewritten and 0 < graph.size(*continuous) <= MOST_HYPERPARAMETERS
+    jumps = jumps and sweep.summed.rest == continuous
+    if not jumps and evaluations > _MOST_EVALUATIONS:
+        labels = [name for name, label in sweep.labels.items() if label.explicit]
+        exact = [*labels, *(name for block in structure.candidates for name in block.names)]
+        if labels or (forced and exact):
+            treatments = {x: treatments[x] if x in labels else "drawn from its conditional" for x in exact}
+            return Gibbs(
+                method="gibbs",
+                summary=f"drawing {listed(exact)} from conditionals, beside PyMC's own steps",
+                treatments=dict.fromkeys(graph.latents, "PyMC's own steps") | treatments,
+                reasons=reasons,
+                sweep=sweep,
+                beside_pymc=tuple(exact),
+            )
+    if not forced and not jumps:
+        _require_gain(sweep, sliced, evaluations, is_smooth)
+    return Gibbs(
+        method="gibbs",
+        summary=_summary(sweep, [name for name in graph.latents if name not in sliced], sliced, jumps),
+        treatments={
+            name: treatments[name] + ", and joint jumps" * (jumps and name in continuous) for name in graph.latents
+        },
+        reasons=reasons,
+        sweep=sweep,
+        jumps=jumps,
+        may_give_up=not forced and is_smooth,
+    )
+
+
+def _require_gain(sweep: Sweep, sliced: list[str], evaluations: int, is_smooth: bool) -> None:
+    graph = sweep.graph
+    if evaluations > (_FEW_EVALUATIONS if is_smooth else _MOST_EVALUATIONS):
+        raise NotConjugateError(f"too many unknowns have no conjugate conditional: {listed(sliced)}")
+    if sum(update.evaluations for update in sweep.updates) > _MOST_DISCRETE_EVALUATIONS:
+        raise NotConjugateError("too many discrete elements would have to move one by one")
+    if not is_smooth:
+        return
+    others, total = graph.size(*sliced), graph.size(*graph.latents)
+    if 3 * others > 2 * total:
+        raise NotConjugateError(f"only {total - others:,} of {total:,} unknowns have a conjugate conditional")
+    rng = np.random.default_rng(0)
+    state = sweep(sweep.starts(1, 0.1, rng, {}), rng, sweep.auxiliary)
+    with np.errstate(all="ignore"):
+        work = sum(update.work(state) for update in sweep.late)
+    if work > _NUTS_WORK + _NUTS_WORK_PER_ROW * sweep.rows:
+        raise NotConjugateError(f"each sweep would cost about {work:.0e} operations, more than NUTS needs")
+
+
+def _summary(sweep: Sweep, drawn: list[str], sliced: list[str], jumps: bool) -> str:
+    hidden = [label.sources[0].name for label in sweep.labels.values() if not label.explicit]
+    hidden += [found.source.name for found in sweep.rewriting.augmentations]
+    clauses = [
+        f"augmenting {listed(hidden)}" * bool(hidden),
+        f"drawing {listed(drawn)} from conditionals" * bool(drawn),
+        f"slicing {listed(sliced)}" * bool(sliced),
+        "then jumping jointly" * jumps,
+    ]
+    return "; ".join(filter(None, clauses))

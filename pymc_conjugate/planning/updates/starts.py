@@ -1,0 +1,61 @@
+"""Scattered states for chains to start from."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from pymc.distributions.distribution import support_point
+from pytensor.graph.basic import Variable
+
+from pymc_conjugate.errors import BadInputError, NotConjugateError
+from pymc_conjugate.graph.density import Unconstrained
+from pymc_conjugate.graph.model import ModelGraph
+from pymc_conjugate.graph.program import Program
+from pymc_conjugate.numerics import State, aligned
+from pymc_conjugate.planning.updates.enumeration import category_count
+
+
+class Starts:
+    """Jitters each latent about its initial value, as PyMC does, without compiling."""
+
+    def __init__(self, graph: ModelGraph) -> None:
+        self._graph = graph
+        self._spaces = {name: Unconstrained(graph, [name]) for name, x in graph.latents.items() if not x.discrete}
+
+    def _centre(self, name: str, state: State, given: Any) -> np.ndarray:
+        graph, latent = self._graph, self._graph.latents[name]
+        if given is None or isinstance(given, str):
+            given = 0
+            with suppress(NotImplementedError):
+                given = support_point(latent.var) if latent.var.owner else 0
+        found = np.zeros(1)
+        if isinstance(given, Variable):
+            with suppress(NotConjugateError, KeyError):
+                [found] = Program(graph.expressions, [given])(state)
+        else:
+            found = np.asarray(given)[None]
+        shape = graph.shape(name)
+        try:
+            return np.broadcast_to(aligned(found, len(shape)), (len(found), *shape))
+        except ValueError:
+            raise BadInputError(f"The initial value of {name} has shape {found.shape[1:]}, not {shape}.") from None
+
+    def __call__(self, count: int, spread: float, rng: np.random.Generator, initvals: Mapping[Any, Any]) -> State:
+        """`count` states, not all of which need be valid. With a spread of 1, categories are picked at random too."""
+        graph, state = self._graph, dict[str, np.ndarray]()
+        given = {
+            getattr(key, "name", key): x for key, x in (*graph.model.rvs_to_initial_values.items(), *initvals.items())
+        }
+        for name in graph.latents:
+            centre = self._centre(name, state, given.get(name))
+            centre = np.broadcast_to(centre, (count, *centre.shape[1:]))
+            if space := self._spaces.get(name):
+                points = space.unconstrain(state | {name: centre.astype(float)})
+                points = np.where(np.isfinite(points), points, 0) + rng.uniform(-spread, spread, points.shape)
+                state = space.constrain(points, state)[0]
+            elif spread == 1 and given.get(name) is None and category_count(graph, name):
+                state[name] = rng.integers(category_count(graph, name), size=centre.shape)
+            else:
+                state[name] = centre.astype(np.int64)
+        return state

@@ -1,0 +1,249 @@
+"""Gives every latent of a graph its update, and puts the updates in order."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.graph import distributions
+from pymc_conjugate.graph.density import joint_density
+from pymc_conjugate.graph.expressions import union
+from pymc_conjugate.graph.mixtures import label_mixtures
+from pymc_conjugate.graph.model import ModelGraph
+from pymc_conjugate.graph.restrictions import with_moving_bounds
+from pymc_conjugate.numerics import State
+from pymc_conjugate.planning.blocks import Candidate
+from pymc_conjugate.planning.updates.base import Update
+from pymc_conjugate.planning.updates.blanket import Blanket
+from pymc_conjugate.planning.updates.enumeration import Enumeration, Selection, category_count
+from pymc_conjugate.planning.updates.exact import AuxiliaryUpdate, ConjugateUpdate, FiniteUpdate
+from pymc_conjugate.planning.updates.labels import LabelBlock
+from pymc_conjugate.planning.updates.relabelling import Relabelling
+from pymc_conjugate.planning.updates.rewriting import rewrite
+from pymc_conjugate.planning.updates.slices import ElementSlice, JointSlice, RestrictedUpdate
+from pymc_conjugate.planning.updates.starts import Starts
+
+_MOST_HYPERPARAMETERS = 10
+_MOST_JOINT = 40
+_FEW_CLASSES = 4
+_MOST_SELECTED = 200
+_MOST_ENUMERATED = 256
+# In array elements: what a joint draw of discrete latents may cost, for each row of the model and in any case.
+_NETWORK_WORK_PER_ROW, _NETWORK_WORK = 600, 100_000
+
+
+class Sweep:
+    """One pass of updates over a graph's latents.
+
+    The early updates see the model with its auxiliary latents integrated out. Those are then drawn afresh, and the
+    late updates are given them.
+
+    Attributes
+    ----------
+    graph
+        The model with labels for its mixtures, and no auxiliary latents.
+    finite
+        The updates that draw discrete latents jointly, and so can also sum them out.
+    """
+
+    def __init__(self, graph: ModelGraph) -> None:
+        self.graph, self.labels = label_mixtures(with_moving_bounds(graph))
+        self.rewriting = rewriting = rewrite(self.graph)
+        self._augmented, self._expressions = rewriting.structure.graph, graph.expressions
+        self._left = dict.fromkeys(self.graph.latents)
+        # Latents that an auxiliary one's prior reads are all but fixed by it, so they always move early.
+        self._pinned = union(self._augmented.mask(found.prior) for found in rewriting.augmentations)
+        self.early: list[Update] = []
+        self.late: list[Update] = []
+        self.finite: list[FiniteUpdate] = []
+        self._add_blocks()
+        self._add_discrete()
+        self._add_continuous()
+        self.auxiliary = [AuxiliaryUpdate(self._augmented, found) for found in rewriting.augmentations]
+        self.relabellings = list(self._relabellings())
+        self.updates: list[Update] = [*self.finite, *self.relabellings, *self.early, *self.auxiliary, *self.late]
+
+    def __call__(self, state: State, rng: np.random.Generator, updates: Iterable[Update] | None = None) -> State:
+        """The state after one sweep, or after some of its updates."""
+        state = dict(state)
+        with np.errstate(all="ignore"):
+            for update in self.updates if updates is None else updates:
+                state |= update(state, rng)
+        return state
+
+    @cached_property
+    def starts(self) -> Starts:
+        """Makes states to start from."""
+        return Starts(self.graph)
+
+    @cached_property
+    def rows(self) -> int:
+        """The rows of all factors."""
+        return sum(int(np.prod(self.graph.rows(factor))) for factor in self.graph.factors.values())
+
+    @cached_property
+    def summed(self) -> "SummedDensity":
+        """The model's density with as many discrete latents summed out as are independent."""
+        return SummedDensity(self.graph, self.finite)
+
+    def _take(self, updates: list, update: Update) -> None:
+        updates.append(update)
+        for name in update.treatments:
+            self._left.pop(name, None)
+
+    def _add_blocks(self) -> None:
+        graph, tilts = self._augmented, self.rewriting.tilts
+        candidates = sorted(
+            self.rewriting.structure.candidates, key=lambda block: (block.family != "Gaussian", -block.size)
+        )
+        self._gaussian = graph.expressions.bits(x for c in candidates if c.family == "Gaussian" for x in c.names)
+        for candidate in candidates:
+            if candidate.names[0] not in self._left or self._expressions.bits(candidate.names) & self._pinned:
+                continue
+            if own := {name: tilts[name] for name in candidate.names if name in tilts}:
+                self._take(self.late, RestrictedUpdate(graph, candidate, own))
+                continue
+            block = ConjugateUpdate(graph, candidate)
+            above: list[Update] = [Selection(graph, name, block) for name in self._indicators(candidate)]
+            if names := self._hyperparameters(candidate):
+                above.append(JointSlice(graph, names, block))
+            for update in above or [block]:
+                self._take(self.late, update)
+
+    def _movable(self, candidate: Candidate) -> list[str]:
+        names = self._expressions.names(candidate.given & ~self._pinned & ~self._gaussian)
+        return [name for name in names if name in self._left]
+
+    def _hyperparameters(self, candidate: Candidate) -> list[str]:
+        """The few continuous latents that would mix slowly given the block: its scales, and what shifts its children."""
+        graph, mask, own = self._augmented, self._expressions.mask, self._expressions.bits(candidate.names)
+        tied = 0
+        for factor in candidate.factors:
+            rows = np.prod(graph.rows(factor))
+            if mask(factor.value) & own and rows > 2:
+                tied |= graph.mask(factor)
+            elif candidate.family == "Gaussian":
+                tied |= graph.mask(factor) if 4 * candidate.size > rows > 8 else mask(factor.params.get("mu"))
+        names = [name for name in self._movable(candidate) if not graph.latents[name].discrete]
+        names = sorted((name for name in names if self._expressions.bits([name]) & tied), key=graph.size)
+        return [name for i, name in enumerate(names) if graph.size(*names[: i + 1]) <= _MOST_HYPERPARAMETERS]
+
+    def _indicators(self, candidate: Candidate) -> Iterator[str]:
+        """The discrete latents that decide which of a Gaussian block's elements matter."""
+        graph, augmented = self._augmented, {found.normal for found in self.rewriting.augmentations}
+        for name in self._movable(candidate) if candidate.family == "Gaussian" else ():
+            size, label = graph.size(name), self.labels.get(name)
+            # The auxiliary values of a component that is switched off are not drawn from their prior.
+            is_stale = any(child.weight is not None and child in augmented for child in graph.children(name))
+            if is_stale or not 1 < category_count(graph, name) <= 16:
+                continue
+            if label is None:
+                is_indicator = 2 * len(Blanket(self.graph, name).classes) > size
+            else:
+                is_prior = any(source.name in candidate.names for source in label.sources)
+                is_indicator = size == 1 or (is_prior and size <= _MOST_SELECTED)
+            if is_indicator:
+                yield name
+
+    def _add_discrete(self) -> None:
+        graph = self.graph
+        for label in self.labels.values():
+            self._take(self.finite, FiniteUpdate(LabelBlock(graph, label)))
+        names = [name for name in self._left if graph.latents[name].discrete]
+        if len(names) > 1:
+            self._add_network(names)
+        for name in names:
+            if (prior := graph.factors[name].rv) is not None and name in self._left:
+                if distributions.event_ndim(prior) and not self._add_network([name]):
+                    raise NotConjugateError(
+                        {name: f"the elements of a {graph.factors[name].kind} cannot move one by one"}
+                    )
+            if name in self._left and not self._add_network([name]):
+                is_enumerable = 0 < category_count(graph, name) <= _MOST_ENUMERATED
+                kind = Enumeration if is_enumerable else ElementSlice
+                self._take(self.early, kind(graph, name, Blanket(graph, name)))
+
+    def _add_network(self, names: list[str]) -> bool:
+        """Draw those of the latents that are finite as one block, if that is cheap. Returns whether it is."""
+        from pymc_conjugate.planning.finite.network import Network
+        from pymc_conjugate.planning.finite.sites import is_finite
+
+        with suppress(NotConjugateError), np.errstate(all="ignore"):
+            if finite := [name for name in names if is_finite(self.graph, name)]:
+                network = Network(self.graph, finite)
+                state = self.starts(1, 0.1, np.random.default_rng(0), {})
+                if network.work(state) < _NETWORK_WORK + _NETWORK_WORK_PER_ROW * self.rows:
+                    self._take(self.finite, FiniteUpdate(network))
+                    return True
+        return False
+
+    def _add_continuous(self) -> None:
+        pooled, crowded = [], {}
+        for name in list(self._left):
+            transform = self.graph.latents[name].transform
+            if transform is not None and transform.ndim_supp != 0:
+                pooled.append(name)
+                continue
+            blanket = Blanket(self._augmented, name)
+            is_summarised = len(blanket.direct) == 1 and not self._expressions.bits([name]) & self._pinned
+            if not is_summarised and self.rewriting.augmentations:
+                blanket = Blanket(self.graph, name)
+            classes = len(blanket.classes)
+            if classes <= _FEW_CLASSES and (is_summarised or classes < self.graph.size(name)):
+                self._take(self.late if is_summarised else self.early, ElementSlice(self.graph, name, blanket))
+            else:
+                pooled.append(name)
+                crowded[name] = blanket, is_summarised
+        for name in sorted(crowded, key=self.graph.size, reverse=True):
+            if self.graph.size(*pooled) > _MOST_JOINT:
+                pooled.remove(name)
+                blanket, is_summarised = crowded[name]
+                self._take(self.late if is_summarised else self.early, ElementSlice(self.graph, name, blanket))
+        for group in self._sharing_factors(pooled):
+            self._take(self.early, JointSlice(self.graph, group))
+
+    def _sharing_factors(self, names: list[str]) -> list[list[str]]:
+        groups: list[list[str]] = []
+        for name in names:
+            near = set(self.graph.blanket(name))
+            joined = [other for group in groups if near.intersection(group) for other in group]
+            groups = [group for group in groups if not near.intersection(group)] + [[*joined, name]]
+        return groups
+
+    def _relabellings(self) -> Iterator[Relabelling]:
+        for name in self.graph.latents:
+            if category_count(self.graph, name) and self.graph.size(name) > 1:
+                move = Relabelling(self.graph, name, self.labels.get(name))
+                if move.is_useful:
+                    yield move
+
+
+class SummedDensity:
+    """A graph's log density with some blocks of discrete latents summed out.
+
+    Attributes
+    ----------
+    rest
+        The latents that it reads.
+    """
+
+    def __init__(self, graph: ModelGraph, finite: Iterable[FiniteUpdate]) -> None:
+        self.blocks, others = [], dict.fromkeys(graph.factors.values())
+        for update in finite:
+            if all(factor in others for factor in update.block.factors):
+                self.blocks.append(update.block)
+                others = {factor: None for factor in others if factor not in update.block.factors}
+        self.rest = [name for name in graph.latents if not any(name in block.names for block in self.blocks)]
+        self._others = joint_density(graph, others)
+
+    def __call__(self, state: State) -> np.ndarray:
+        """The log density at each value of the batch; minus infinity where it is invalid."""
+        with np.errstate(all="ignore"):
+            found = sum((block.condition(state).log_evidence for block in self.blocks), self._others(state))
+        return np.where(np.isfinite(found), found, -np.inf)
+
+    def work(self, state: State) -> int:
+        """Roughly how many array elements one value of the batch costs."""
+        return self._others.work(state) + sum(block.work(state) for block in self.blocks)

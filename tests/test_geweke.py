@@ -1,0 +1,288 @@
+"""Geweke's joint-distribution test of every update.
+
+Thousands of chains start from the prior. Each alternates between simulating data and updating the latents, which leaves
+the joint distribution alone only if the update is right. The simulators here share no code with the package.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from helpers import build
+from scipy import special, stats
+
+from pymc_conjugate.families import auxiliary
+from pymc_conjugate.graph.model import read_model
+from pymc_conjugate.planning.updates import exact, slices
+from pymc_conjugate.planning.updates.sweep import Sweep
+
+CHAINS, ROUNDS, LIMIT = 2000, 10, 4.5
+X = np.array([[1.0, 0.5], [-0.5, 1.0], [1.0, 1.2], [0.3, -1.0]])
+CASES = {}
+
+
+def case(*kinds):
+    """Register a function that gives a model's writer, a prior sampler and a data simulator."""
+
+    def register(function):
+        CASES[function.__name__] = (function, set(kinds))
+        return function
+
+    return register
+
+
+def half(rng, *shape):
+    return np.abs(rng.normal(size=shape))
+
+
+def picked(table, labels):
+    return np.take_along_axis(table, labels, axis=1)
+
+
+@case("ConjugateUpdate", "FiniteUpdate", "Relabelling")
+def explicit_labels():
+    def write():
+        z = pm.Categorical("z", pm.Dirichlet("w", [1, 2, 3]), shape=4)
+        mu, tau = pm.Normal("mu", [-1, 0, 1], 1), pm.Gamma("tau", 3, 2, shape=3)
+        pm.Normal("y", mu[z], tau=tau[z])
+
+    def prior(rng, n):
+        w = rng.dirichlet([1, 2, 3], n)
+        z = (rng.random((n, 4, 1)) > w.cumsum(axis=1)[:, None]).sum(axis=2)
+        return {"w": w, "z": z, "mu": rng.normal([-1, 0, 1], 1, (n, 3)), "tau": rng.gamma(3, 0.5, (n, 3))}
+
+    return write, prior, lambda rng, z, mu, tau, **_: rng.normal(picked(mu, z), picked(tau, z) ** -0.5)
+
+
+@case("RestrictedUpdate", "ElementSlice", "FiniteUpdate")
+def ordered_mixture():
+    def write():
+        mu = pm.Normal("mu", 0, 1, shape=2, transform=pm.distributions.transforms.ordered)
+        p = pm.Uniform("p", 0.2, 0.9)
+        pm.NormalMixture("y", pt.stack([p, 1 - p]), mu, pm.HalfNormal("sigma", shape=2), shape=4)
+
+    def prior(rng, n):
+        p = rng.uniform(0.2, 0.9, n)
+        z = (rng.random((n, 4)) > p[:, None]).astype(int)
+        return {"p": p, "y/label": z, "mu": np.sort(rng.normal(size=(n, 2))), "sigma": half(rng, n, 2)}
+
+    return write, prior, lambda rng, mu, sigma, **z: rng.normal(picked(mu, z["y/label"]), picked(sigma, z["y/label"]))
+
+
+@case("Relabelling")
+def separately_named_components():
+    def write():
+        p, a, b = pm.Beta("p", 2, 4), pm.Gamma("a", 2, 1), pm.Gamma("b", 4, 1)
+        pm.Mixture("y", [p, 1 - p], [pm.Poisson.dist(a), pm.Poisson.dist(b)], shape=4)
+
+    def prior(rng, n):
+        p = rng.beta(2, 4, n)
+        z = (rng.random((n, 4)) > p[:, None]).astype(int)
+        return {"p": p, "y/label": z, "a": rng.gamma(2, 1, n), "b": rng.gamma(4, 1, n)}
+
+    return write, prior, lambda rng, a, b, **z: rng.poisson(np.where(z["y/label"], b[:, None], a[:, None]))
+
+
+@case("AuxiliaryUpdate", "JointSlice", "ElementSlice")
+def student_t_regression():
+    def write():
+        nu, sigma = pm.Gamma("nu", 4, 1), pm.HalfNormal("sigma")
+        pm.StudentT("y", nu=nu, mu=X @ pm.Normal("beta", shape=2), sigma=sigma)
+
+    def prior(rng, n):
+        return {"nu": rng.gamma(4, 1, n), "sigma": half(rng, n), "beta": rng.normal(size=(n, 2))}
+
+    def data(rng, nu, sigma, beta):
+        return beta @ X.T + sigma[:, None] * rng.standard_t(nu[:, None], (len(nu), 4))
+
+    return write, prior, data
+
+
+@case("AuxiliaryUpdate", "JointSlice")
+def laplace_effects_under_a_scale():
+    def write():
+        pm.Normal("y", pm.Laplace("effect", 0, pm.HalfNormal("scale"), shape=4), 0.7)
+
+    def prior(rng, n):
+        scale = half(rng, n)
+        return {"scale": scale, "effect": rng.laplace(0, scale[:, None], (n, 4))}
+
+    return write, prior, lambda rng, effect, **_: rng.normal(effect, 0.7)
+
+
+@case("RestrictedUpdate")
+def truncated_coefficients():
+    def write():
+        mean = (
+            pm.Uniform("a", -1, 2)
+            + X @ pm.HalfNormal("b", shape=2)
+            + pm.TruncatedNormal("c", 1, 1, upper=0.5) * X[:, 0]
+        )
+        pm.Normal("y", mean, 1)
+
+    def prior(rng, n):
+        c = stats.truncnorm.rvs(-np.inf, -0.5, 1, size=n, random_state=rng)
+        return {"a": rng.uniform(-1, 2, n), "b": half(rng, n, 2), "c": c}
+
+    return write, prior, lambda rng, a, b, c: rng.normal(a[:, None] + b @ X.T + c[:, None] * X[:, 0])
+
+
+@case("Selection")
+def inclusion_indicators():
+    def write():
+        pm.Normal("y", X @ (pm.Bernoulli("included", 0.3, shape=2) * pm.Normal("beta", 0, 2, shape=2)), 1)
+
+    def prior(rng, n):
+        return {"included": rng.binomial(1, 0.3, (n, 2)), "beta": rng.normal(0, 2, (n, 2))}
+
+    return write, prior, lambda rng, included, beta: rng.normal((included * beta) @ X.T)
+
+
+@case("Enumeration", "ElementSlice")
+def neighbours_and_counts():
+    def write():
+        z, count = pm.Bernoulli("z", 0.4, shape=5), pm.Poisson("count", 3, shape=4)
+        pm.Normal("y", z[1:] * (1 + z[:-1]) + count / 2, 0.6)
+
+    def prior(rng, n):
+        return {"z": rng.binomial(1, 0.4, (n, 5)), "count": rng.poisson(3, (n, 4))}
+
+    return write, prior, lambda rng, z, count: rng.normal(z[:, 1:] * (1 + z[:, :-1]) + count / 2, 0.6)
+
+
+@case("JointSlice", "ElementSlice")
+def moving_bounds():
+    def write():
+        top = pm.Gamma("top", 3, 1)
+        pm.Normal("y", pt.sqrt(pm.Uniform("x", 0, top, shape=4)) + pm.Normal("shift"), 0.5)
+
+    def prior(rng, n):
+        top = rng.gamma(3, 1, n)
+        return {"top": top, "x": rng.random((n, 4)) * top[:, None], "shift": rng.normal(size=n)}
+
+    return write, prior, lambda rng, x, shift, **_: rng.normal(np.sqrt(x) + shift[:, None], 0.5)
+
+
+def features(state):
+    """Bounded functions of all values and their products in pairs, as (chain, feature)."""
+    values = np.tanh(np.hstack([x.reshape(len(x), -1)[:, :4] for _, x in sorted(state.items())]) / 2)
+    first, second = np.tril_indices(values.shape[1])
+    return np.hstack([values, values[:, first] * values[:, second]])
+
+
+def largest_gap(state, reference):
+    found, wanted = features(state), features(reference)
+    error = np.sqrt(found.var(axis=0) / len(found) + wanted.var(axis=0) / len(wanted))
+    return np.max(np.abs(found.mean(axis=0) - wanted.mean(axis=0)) / error)
+
+
+def geweke(name, monkeypatch, *, adapted=True):
+    """The largest gap in standard errors, and the kinds of update that ran. The data are part of the state."""
+    (write, prior, data), rng = CASES[name][0](), np.random.default_rng(1)
+    monkeypatch.setattr(Sweep, "_add_network", lambda *_: False)
+    graph = read_model(build(write))
+    sweep = Sweep(replace(graph, latents={key: latent for key, latent in graph.latents.items() if key != "y"}))
+    for age in range(25 * adapted):
+        for update in sweep.updates:
+            update.adapt(prior(rng, 8), prior(rng, 8), age)
+    latents, reference = prior(rng, CHAINS), prior(rng, 10 * CHAINS)
+    for _ in range(ROUNDS):
+        state = sweep(latents | {"y": data(rng, **latents)}, rng)
+        latents = {key: state[key] for key in latents}
+    gap = largest_gap(latents | {"y": state["y"]}, reference | {"y": data(rng, **reference)})
+    return gap, {type(update).__name__ for update in sweep.updates}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_updates_keep_the_joint_distribution(name, monkeypatch):
+    gap, kinds = geweke(name, monkeypatch)
+    assert CASES[name][1] <= kinds
+    assert gap < LIMIT
+
+
+def test_joint_slice_is_right_before_it_adapts(monkeypatch):
+    assert geweke("laplace_effects_under_a_scale", monkeypatch, adapted=False)[0] < LIMIT
+
+
+# These augmentations read the data when they are built, so the chains are columns of one model, rebuilt every round.
+BUILT_ON_DATA = {
+    "probit": (
+        lambda eta, y: pm.Bernoulli("y", pm.math.invprobit(eta), observed=y),
+        lambda rng, eta: rng.binomial(1, special.ndtr(eta)),
+    ),
+    "logit": (
+        lambda eta, y: pm.Binomial("y", 3, logit_p=eta, observed=y),
+        lambda rng, eta: rng.binomial(3, special.expit(eta)),
+    ),
+    "censored": (
+        lambda eta, y: pm.Censored("y", pm.Normal.dist(eta, 1.5), -0.5, 1, observed=y),
+        lambda rng, eta: np.clip(rng.normal(eta, 1.5), -0.5, 1),
+    ),
+    "censored on a log scale": (
+        lambda eta, y: pm.Censored("y", pm.LogNormal.dist(eta, 1.5), None, 2, observed=y),
+        lambda rng, eta: np.minimum(rng.lognormal(eta, 1.5), 2),
+    ),
+}
+
+
+def geweke_on_data(name):
+    (observe, simulate), rng, design = BUILT_ON_DATA[name], np.random.default_rng(2), X[:, :1]
+    x, reference = rng.normal(0.5, 2, CHAINS), rng.normal(0.5, 2, 10 * CHAINS)
+    for _ in range(5):
+        y = simulate(rng, design * x)
+        with pm.Model() as model:
+            observe(design * pm.Normal("x", 0.5, 2, shape=CHAINS), y)
+        sweep, state = Sweep(read_model(model)), {"x": x[None]}
+        assert len(sweep.auxiliary) == 1
+        for _ in range(4):
+            state = sweep(state, rng)
+        [x] = state["x"]
+    return largest_gap({"x": x, "y": y.T}, {"x": reference, "y": simulate(rng, design * reference).T})
+
+
+@pytest.mark.parametrize("name", BUILT_ON_DATA)
+def test_augmentations_of_data_keep_the_joint_distribution(name):
+    assert geweke_on_data(name) < LIMIT
+
+
+def test_a_planted_shape_is_caught(monkeypatch):
+    monkeypatch.setitem(
+        exact._DRAWS, "Gamma", lambda rng, size, shape, rate: rng.standard_gamma(shape + 0.5, size) / rate
+    )
+    assert geweke("student_t_regression", monkeypatch)[0] > LIMIT
+
+
+def test_a_planted_loss_of_the_jacobian_is_caught(monkeypatch):
+    constrained = slices.ElementSlice._constrained
+    monkeypatch.setattr(slices.ElementSlice, "_constrained", lambda *arguments: constrained(*arguments)[:1])
+    assert geweke("ordered_mixture", monkeypatch)[0] > LIMIT
+
+
+def test_a_planted_tilt_is_caught(monkeypatch):
+    monkeypatch.setitem(
+        exact._DRAWS, "PolyaGamma", lambda rng, _, count, tilt: auxiliary.polya_gamma(rng, count, tilt / 2)
+    )
+    assert geweke_on_data("logit") > LIMIT
+
+
+@pytest.mark.parametrize("tilt", [0.0, 1.0, 3.0, 3.3, 12.0, 900.0])
+def test_polya_gamma_draws_have_their_laplace_transform(tilt):
+    draws = auxiliary.polya_gamma(np.random.default_rng(3), np.array(2), np.full(50_000, tilt))
+    for rate in (1.0, 10.0, 60.0):
+        values, root = np.exp(-rate * draws), np.sqrt(tilt**2 / 4 + rate / 2)
+        wanted = np.exp(2 * (np.logaddexp(tilt / 2, -tilt / 2) - np.logaddexp(root, -root)))
+        assert abs(values.mean() - wanted) < LIMIT * stats.sem(values)
+
+
+@pytest.mark.parametrize(("mean", "wanted"), [(0.3, stats.invgauss(0.3)), (1e30, stats.levy())])
+def test_inverse_gaussian_draws(mean, wanted):
+    draws = auxiliary.inverse_gaussian(np.random.default_rng(4), np.full(20_000, mean))
+    assert stats.kstest(draws, wanted.cdf).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("least", [-50.0, 0.3, 60.0])
+def test_normal_tail_draws(least):
+    draws = auxiliary.normal_tail(np.random.default_rng(5), np.full(20_000, least))
+    assert stats.kstest(draws, stats.truncnorm(least, np.inf).cdf).pvalue > 1e-3
