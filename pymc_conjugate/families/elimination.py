@@ -19,7 +19,27 @@ LARGEST_CORE = 6000
 
 _MOST_PAIRS = 60_000_000
 _SMALL_CORE = 40
+_LONG_BATCH = 16
 _HOPELESS_DEGREE = 60
+
+
+class _Panel(NamedTuple):
+    """A level's columns as a dense matrix of (pivot, distinct neighbour), whose Gram matrix holds all their pairs."""
+
+    shape: tuple[int, int]
+    edge_cells: np.ndarray
+    target_cells: np.ndarray
+
+    @property
+    def work(self) -> int:
+        height, width = self.shape
+        return 1500 + 3 * len(self.edge_cells) + (height + 2 * width) * width // 2 + height * width**2 // 50
+
+    def updates(self, columns: np.ndarray) -> np.ndarray:
+        batch = columns.shape[1]
+        panel = np.zeros((batch, *self.shape))
+        panel.reshape(batch, -1)[:, self.edge_cells] = columns.T
+        return (panel.mT @ panel).reshape(batch, -1).take(self.target_cells, axis=1).T
 
 
 class _Level(NamedTuple):
@@ -38,6 +58,20 @@ class _Level(NamedTuple):
     distinct: tuple[np.ndarray, np.ndarray]
     targets: np.ndarray
     by_target: "scipy.sparse.csr_array"
+    # Present where the pivots share so many neighbours that BLAS is faster than the pairs.
+    panel: _Panel | None = None
+
+    @property
+    def update_work(self) -> int:
+        return self.panel.work if self.panel else 3 * len(self.distinct[0]) + self.by_target.nnz // 2
+
+    def updates(self, columns: np.ndarray) -> np.ndarray:
+        """What eliminating the pivots takes from each target."""
+        if self.panel:
+            return self.panel.updates(columns)
+        products = columns.take(self.distinct[0], axis=0)
+        products *= columns.take(self.distinct[1], axis=0)
+        return self.by_target @ products
 
 
 def _summing(group: np.ndarray, column: np.ndarray, shape: tuple[int, int]) -> "scipy.sparse.csr_array":
@@ -97,7 +131,7 @@ class Elimination:
         self.core_cells = place[np.concatenate([self.core, i])] * len(self.core) + place[np.concatenate([self.core, j])]
         self.work = self.slots + 2 * len(self.core) ** 2 + len(self.core) ** 3 // 100
         for level in self.levels:
-            self.work += 3 * (len(level.slot) + len(level.distinct[0]) + len(level.targets)) + level.by_target.nnz // 2
+            self.work += 3 * (len(level.slot) + len(level.targets)) + level.update_work
 
     def _add_level(self, chosen: np.ndarray, i: np.ndarray, j: np.ndarray, slot: np.ndarray) -> tuple[np.ndarray, ...]:
         size, pivots = self.size, np.flatnonzero(chosen)
@@ -134,11 +168,24 @@ class Elimination:
         by_end = _summing(owner, edges, (len(pivots), len(edges))), _summing(neighbour, edges, (size, len(edges)))
         by_target = _summing(target, product, (len(targets), len(first)))
         distinct = (left[first], right[first])
-        self.levels.append(
-            _Level(pivots, owner, neighbour, edge_slot, *by_end, left, right, updated, distinct, targets, by_target)
-        )
+        level = _Level(pivots, owner, neighbour, edge_slot, *by_end, left, right, updated, distinct, targets, by_target)
+        shared, column = compact(neighbour)
+        cells = np.empty(len(targets), dtype=np.int64)
+        cells[target] = column[left] * len(shared) + column[right]
+        panel = _Panel((len(pivots), len(shared)), owner * len(shared) + column, cells)
+        self.levels.append(level._replace(panel=panel) if panel.work < level.update_work else level)
         off_diagonal = new_i != new_j
         return new_i[off_diagonal], new_j[off_diagonal], slots[off_diagonal]
+
+
+def _substitute(lower: np.ndarray, right: np.ndarray, *, transposed: bool) -> np.ndarray:
+    """Triangular solves a row at a time for the whole batch, which beats a LAPACK call for each matrix."""
+    found, diagonal = right.T.copy(), np.diagonal(lower, axis1=1, axis2=2)
+    for k in reversed(range(len(right))) if transposed else range(len(right)):
+        known = slice(k + 1, None) if transposed else slice(k)
+        found[:, k] -= np.vecdot(lower[:, known, k] if transposed else lower[:, k, known], found[:, known])
+        found[:, k] /= diagonal[:, k]
+    return found.T
 
 
 class Factorisation:
@@ -164,14 +211,12 @@ class Factorisation:
         # Each level's columns of the Cholesky factor, and the inverse of its diagonal.
         self._columns = []
         for level in elimination.levels:
-            scale = 1 / np.sqrt(values[level.pivots])
+            scale = 1 / np.sqrt(values.take(level.pivots, axis=0))
             # `take` copies rows several times faster than indexing does.
             columns = values.take(level.slot, axis=0)
             columns *= scale.take(level.owner, axis=0)
-            products = columns.take(level.distinct[0], axis=0)
-            products *= columns.take(level.distinct[1], axis=0)
             updated = values.take(level.targets, axis=0)
-            updated -= level.by_target @ products
+            updated -= level.updates(columns)
             values[level.targets] = updated
             self._columns.append((columns, scale))
         dense = np.zeros((batch, len(core) ** 2))
@@ -188,6 +233,8 @@ class Factorisation:
         lower, size = self._lower, len(right)
         if not size:
             return right
+        if len(lower) >= _LONG_BATCH:
+            return _substitute(lower, right, transposed=transposed)
         if size <= _SMALL_CORE:
             matrices = lower.mT if transposed else lower
             return (
@@ -213,15 +260,15 @@ class Factorisation:
         for level, (columns, scale) in zip(self._elimination.levels[::-1], self._columns[::-1], strict=True):
             known = white.take(level.neighbour, axis=0)
             known *= columns
-            white[level.pivots] = (white[level.pivots] - level.by_pivot @ known) * scale
+            white[level.pivots] = (white.take(level.pivots, axis=0) - level.by_pivot @ known) * scale
         return white
 
     def whiten(self, forms: np.ndarray) -> np.ndarray:
         """For linear forms in `v`, as columns: vectors whose inner products are the forms' covariances."""
         found, core = forms.astype(float), self._elimination.core[:-1]
         for level, (columns, scale) in zip(self._elimination.levels, self._columns, strict=True):
-            found[level.pivots] *= scale
-            found -= level.by_neighbour @ (columns * found[level.pivots][level.owner])
+            found[level.pivots] = solved = found.take(level.pivots, axis=0) * scale
+            found -= level.by_neighbour @ (columns * solved.take(level.owner, axis=0))
         found[core] = self._solve_core(found[core], transposed=False)
         return found[:-1]
 

@@ -4,6 +4,7 @@ Predictors are arrays of (batch, merged row). `place` gives each observation's m
 """
 
 import math
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -62,15 +63,15 @@ class _Trials:
 class Logit(_Trials):
     """Binomial counts whose probability is `1 / (1 + exp(-eta))`."""
 
-    def log_likelihood(self, eta: np.ndarray, _: np.ndarray) -> np.ndarray:
+    def log_likelihood(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """The sum over the rows."""
         return self._constant + eta @ self._successes - _softplus_sum(eta, self._trials)
 
-    def slope(self, eta: np.ndarray, _: np.ndarray) -> np.ndarray:
+    def slope(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """Each row's derivative."""
         return self._successes - self._trials / (1 + np.exp(-eta))
 
-    def curvature(self, eta: np.ndarray, _: np.ndarray) -> np.ndarray:
+    def curvature(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """Each row's second derivative, negated."""
         return self._trials * _logistic_density(eta)
 
@@ -90,19 +91,19 @@ class Probit(_Trials):
         """The empirical probit."""
         return scipy.special.ndtri((self._successes + 0.5) / (self._trials + 1))
 
-    def log_likelihood(self, eta: np.ndarray, _: np.ndarray) -> np.ndarray:
+    def log_likelihood(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """The sum over the rows."""
         x = eta * self._sign
         return self._constant + _log_ndtr(x) @ self._common + _log_ndtr(-x[:, self._mixed]) @ self._rare
 
-    def slope(self, eta: np.ndarray, _: np.ndarray) -> np.ndarray:
+    def slope(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """Each row's derivative."""
         x = eta * self._sign
         found = self._common * _mills(x)
         found[:, self._mixed] -= self._rare * _mills(-x[:, self._mixed])
         return found * self._sign
 
-    def curvature(self, eta: np.ndarray, _: np.ndarray) -> np.ndarray:
+    def curvature(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """Each row's second derivative, negated."""
         up, down = _mills(eta), _mills(-eta)
         return self._successes * up * (up + eta) + self._failures * down * (down - eta)
@@ -129,17 +130,17 @@ class Cloglog(_Trials):
         # Past these bounds an outcome is certain or impossible to every digit.
         return np.exp(np.clip(eta, -700, 600))
 
-    def log_likelihood(self, eta: np.ndarray, _: np.ndarray) -> np.ndarray:
+    def log_likelihood(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """The sum over the rows."""
         hazard = self._hazard(eta)
         return self._constant + np.log(-np.expm1(-hazard)) @ self._successes - hazard @ self._failures
 
-    def slope(self, eta: np.ndarray, _: np.ndarray) -> np.ndarray:
+    def slope(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """Each row's derivative."""
         hazard = self._hazard(eta)
         return hazard * (self._successes / np.expm1(hazard) - self._failures)
 
-    def curvature(self, eta: np.ndarray, _: np.ndarray) -> np.ndarray:
+    def curvature(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """Each row's second derivative, negated."""
         hazard = self._hazard(eta)
         ratio = hazard / np.expm1(hazard)
@@ -157,15 +158,15 @@ class Poisson:
         """Nearly the log of the count."""
         return np.log(self._totals + 0.3)
 
-    def log_likelihood(self, eta: np.ndarray, _: np.ndarray) -> np.ndarray:
+    def log_likelihood(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """The sum over the rows."""
         return self._constant + eta @ self._totals - np.exp(eta).sum(axis=1)
 
-    def slope(self, eta: np.ndarray, _: np.ndarray) -> np.ndarray:
+    def slope(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """Each row's derivative."""
         return self._totals - np.exp(eta)
 
-    def curvature(self, eta: np.ndarray, _: np.ndarray) -> np.ndarray:
+    def curvature(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """Each row's second derivative, negated."""
         return np.exp(eta)
 
@@ -208,4 +209,4 @@ class NegativeBinomial:
         return trials * _logistic_density(logit)
 
 
-BINOMIAL_LINKS = {"logit": Logit, "probit": Probit, "cloglog": Cloglog}
+BINOMIAL_LINKS: dict[str, Callable[..., Response]] = {"logit": Logit, "probit": Probit, "cloglog": Cloglog}

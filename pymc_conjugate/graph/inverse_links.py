@@ -1,7 +1,7 @@
 """Undoes the inverse link of a count or a yes/no response, in whichever way it was spelled."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -48,9 +48,14 @@ class _Curve(NamedTuple):
         return self._replace(shift=shift + scale * self.shift, scale=scale * self.scale)
 
 
-def linear_predictor(expressions: Expressions, factor: Factor) -> Predictor | None:
-    """The predictor of one of the `RESPONSES`, or None if its mean is not written with a known inverse link."""
-    reader = _Reader(expressions)
+def linear_predictor(
+    expressions: Expressions, factor: Factor, is_nonzero: Callable[[Variable], bool] = lambda _: False
+) -> Predictor | None:
+    """The predictor of one of the `RESPONSES`, or None if its mean is not written with a known inverse link.
+
+    An unknown may multiply a rate only if `is_nonzero` vouches for it, since its log joins the predictor.
+    """
+    reader = _Reader(expressions, is_nonzero)
     if factor.kind == "Poisson":
         return reader.rate(factor.params["mu"])
     found = reader.probability(factor.params["p"])
@@ -68,8 +73,9 @@ def linear_predictor(expressions: Expressions, factor: Factor) -> Predictor | No
 
 
 class _Reader:
-    def __init__(self, expressions: Expressions) -> None:
+    def __init__(self, expressions: Expressions, is_nonzero: Callable[[Variable], bool]) -> None:
         self._expressions = expressions
+        self._is_nonzero = is_nonzero
 
     def probability(self, p: Variable) -> Predictor | None:
         curve = self._curve(p)
@@ -185,7 +191,9 @@ class _Reader:
         others = [source for source, log in zip(inputs, logs, strict=True) if log is None]
         # One factor may be an unknown, which a valid rate makes positive; two could both be negative.
         unsigned = [source for source in others if expressions.mask(source) or np.any(expressions.value(source) < 0)]
-        if len(others) == len(inputs) or len(unsigned) > 1 or any(not expressions.mask(x) for x in unsigned):
+        if len(others) == len(inputs) or len(unsigned) > 1:
+            return None
+        if not all(expressions.mask(source) and self._is_nonzero(source) for source in unsigned):
             return None
         terms = [pt.log(x.astype("float64")) if log is None else log for x, log in zip(inputs, logs, strict=True)]
         return _Curve("log", pt.add(*terms) if name == "Mul" else terms[0] - terms[1])

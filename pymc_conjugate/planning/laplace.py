@@ -1,15 +1,18 @@
 """Plans the laplace route: Gaussian latents under logit, probit and log links, and a few other latents."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pymc as pm
+from pytensor.graph.basic import Variable
 
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.density import Unconstrained
 from pymc_conjugate.graph.inverse_links import RESPONSES, Predictor, linear_predictor
 from pymc_conjugate.graph.model import Factor, ModelGraph
+from pymc_conjugate.graph.ranges import Fact, facts
 from pymc_conjugate.planning.blocks import Candidate
 from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS, valid_state
 from pymc_conjugate.planning.gaussian_sets import GaussianSets
@@ -38,6 +41,8 @@ class Laplace(Route):
         A point of `space` at which the density is finite.
     work
         Roughly how many array elements the approximation costs for each point of `space`.
+    budget
+        The work for each draw beyond which NUTS should be faster.
     forced
         Whether the user asked for this route, and so wants even draws that mix badly, with a warning.
     """
@@ -48,16 +53,21 @@ class Laplace(Route):
     space: Unconstrained
     start: np.ndarray
     work: int
+    budget: float
     forced: bool
 
 
 def _predictors(graph: ModelGraph) -> dict[Factor, Predictor]:
     """The observed responses whose link is known."""
     expressions, found = graph.expressions, {}
+
+    def is_nonzero(var: Variable) -> bool:
+        return Fact.NON_ZERO in facts(graph, var)
+
     for factor in graph.factors.values():
         if factor.kind in RESPONSES and factor.weight is None and np.prod(graph.rows(factor)):
             data = [factor.value, factor.params["n"] if factor.kind == "Binomial" else None]
-            if not expressions.mask(*data) and (predictor := linear_predictor(expressions, factor)):
+            if not expressions.mask(*data) and (predictor := linear_predictor(expressions, factor, is_nonzero)):
                 found[factor] = predictor
     return found
 
@@ -87,7 +97,7 @@ def plan(structure: Structure, *, forced: bool) -> Laplace:
     space = Unconstrained(graph, rest)
     if space.size > MOST_HYPERPARAMETERS:
         raise NotConjugateError(
-            f"{space.size:,} unknowns ({listed(rest)}) are not Gaussian coefficients; the limit is {MOST_HYPERPARAMETERS}"
+            f"{space.size:,} unknowns ({listed(rest)}) are not Gaussian effects; the limit is {MOST_HYPERPARAMETERS}"
         )
 
     from pymc_conjugate.planning.sites import SiteBlock
@@ -101,7 +111,8 @@ def plan(structure: Structure, *, forced: bool) -> Laplace:
         state = valid_state(marginal, space, np.random.default_rng(0))
         start = space.unconstrain(state)[0]
     work = marginal.work(state)
-    if not forced and rest and work > _NUTS_FIXED_WORK + _NUTS_WORK_PER_ROW * (block.row_work + 6 * graph.size(*names)):
+    budget = math.inf if forced else _NUTS_FIXED_WORK + _NUTS_WORK_PER_ROW * (block.row_work + 6 * graph.size(*names))
+    if rest and work > budget:
         raise NotConjugateError(f"each draw would cost about {work:.0e} operations, more than NUTS needs")
     return Laplace(
         method="laplace",
@@ -114,5 +125,6 @@ def plan(structure: Structure, *, forced: bool) -> Laplace:
         space=space,
         start=start,
         work=work,
+        budget=budget,
         forced=forced,
     )

@@ -37,7 +37,7 @@ class Sites:
         self.tile = tile
         self._constant = constant
         self._transposed = tile.design.T
-        self._has_offset = bool(tile.offset.any())
+        self._has_offset, self._has_features = bool(tile.offset.any()), bool(tile.feature.any())
         entries = scipy.sparse.coo_array(tile.design)
         self._entries = entries.row, entries.col, entries.data
         columns = np.arange(len(tile.element))
@@ -69,7 +69,10 @@ class Sites:
         yield Terms.joined([varying, fixed]), self.precision, 0 * rows
 
     def _columns(self, features: np.ndarray, elements: np.ndarray) -> np.ndarray:
-        return features[self.tile.feature] * elements[self.tile.element]
+        return self._times_features(features, elements.take(self.tile.element, axis=0))
+
+    def _times_features(self, features: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return columns * features.take(self.tile.feature, axis=0) if self._has_features else columns
 
     def _predict(self, columns: np.ndarray) -> np.ndarray:
         design = self.tile.design
@@ -100,7 +103,7 @@ class Sites:
         eta -= self._mean
         eta *= self.precision
         slopes += eta
-        return self._by_element @ (features[self.tile.feature] * (self._transposed @ slopes.T))
+        return self._by_element @ self._times_features(features, self._transposed @ slopes.T)
 
 
 class SiteBlock(GaussianBlock):

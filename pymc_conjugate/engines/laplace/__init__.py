@@ -1,5 +1,7 @@
 """Exact MCMC for GLMs and mixed models, in the coordinates that a Laplace approximation makes standard Normal."""
 
+import numpy as np
+
 from pymc_conjugate.engines.laplace import independent
 from pymc_conjugate.engines.laplace.approximation import approximate
 from pymc_conjugate.engines.laplace.whitened import Whitened
@@ -17,3 +19,9 @@ def sample(route: Laplace, options: Options) -> Draws:
     from pymc_conjugate.engines.laplace import hamiltonian
 
     return hamiltonian.sample(model, proposal, options)
+
+
+def log_evidence(route: Laplace, rng: np.random.Generator) -> tuple[float, float]:
+    """The log evidence by importance sampling, and its standard error."""
+    model = Whitened(route)
+    return independent.log_evidence(model, approximate(model, rng, cores=1), rng)

@@ -7,13 +7,14 @@ from pymc_conjugate.engines.laplace.whitened import Whitened
 from pymc_conjugate.engines.modes import Mode, climb
 from pymc_conjugate.engines.proposal import Proposal
 from pymc_conjugate.errors import BadInputError, NotConjugateError
-from pymc_conjugate.numerics import State
+from pymc_conjugate.numerics import State, batch_size, select, slices
 from pymc_conjugate.planning.route import listed
 from pymc_conjugate.planning.sites import SiteBlock, SiteConditional
 
 _MOST_NEWTON_STEPS = 60
 _MOST_ROUNDS = 12
 _SPREAD_DRAWS = 48
+_PROBES = 500
 # On the scale of the predictors: the widest Normal that three nodes can average over, and the longest risky step.
 _WIDEST_SPREAD = 1.5
 _LONGEST_STEP = 3.0
@@ -71,8 +72,8 @@ class _SiteFit:
             after = self._block.condition(state).mean()
             if runaway := [name for name in flat if not np.allclose(before[name], after[name], rtol=0.5, atol=0)]:
                 raise BadInputError(
-                    f"The posterior is improper: the data do not bound {listed(runaway)}, and a Flat prior adds nothing."
-                    " The outcomes are separated, or a group has only zeros; use a Normal prior."
+                    f"The posterior is improper: the data do not bound {listed(runaway)}, and a Flat prior adds"
+                    " nothing. The outcomes are separated, or a group has only zeros; use a Normal prior."
                 )
 
 
@@ -88,7 +89,7 @@ def _target(model: Whitened, rng: np.random.Generator, cores: int) -> Target:
             elements = (conditional.coloured(np.tile(side, len(found))) for side in sides)
             return found + sum(map(conditional.remainder, elements)) / len(sides)
 
-    return Target(route.marginal.graph, route.space, of_state, model.work + route.block.row_work, cores)
+    return Target(route.marginal.graph, route.space, of_state, model.given_work + 2 * model.block_work, cores)
 
 
 def _settle(model: Whitened, fit: _SiteFit, target: Target, point: np.ndarray) -> None:
@@ -112,6 +113,17 @@ def _settle(model: Whitened, fit: _SiteFit, target: Target, point: np.ndarray) -
             return
 
 
+def _require_finite_predictors(model: Whitened, proposal: Proposal) -> None:
+    """An infinite predictor, as from the log of a rate that reaches 0, may be valid in the model but has no site."""
+    state, _ = model.space.constrain(proposal.points[-_PROBES:])
+    with np.errstate(all="ignore"):
+        parts = (select(state, part) for part in slices(batch_size(state), 1e6 / model.block.features.count))
+        is_finite = np.concatenate([np.isfinite(model.block.feature_values(part)).all(axis=0) for part in parts])
+    # The proposal's far tails overflow now and then.
+    if is_finite.mean() < 0.99:
+        raise NotConjugateError("a predictor or a scale is not finite over part of the posterior")
+
+
 def approximate(model: Whitened, rng: np.random.Generator, cores: int) -> Proposal | None:
     """Fit the block's sites and check it against the model. Returns a proposal for the hyperparameters, if any."""
     route, proposal = model.route, None
@@ -126,6 +138,7 @@ def approximate(model: Whitened, rng: np.random.Generator, cores: int) -> Propos
         _settle(model, fit, target, route.start)
         modes = target.modes(rng)
         proposal = target.proposal(modes, rng)
+        _require_finite_predictors(model, proposal)
         state, _ = route.space.constrain(proposal.starts(rng, 3))
     if not np.isfinite(route.marginal.log_density(state)).all():
         raise NotConjugateError("no Laplace approximation was found")

@@ -22,6 +22,7 @@ _MOST_SHIFTS = 4
 _MOST_THINNING = 4
 # Each draw should be worth at least this share of an independent one.
 _LEAST_WORTH = 0.12
+_HOPELESS_WORTH = 0.04
 _CHECKED_ELEMENTS = 200
 
 
@@ -40,7 +41,7 @@ class _Sweep:
                 break
             white = np.where(is_lost, white / 2, white)
             self.walkers = Walkers(model, points, white)
-        self.angle, self._duration = 0.5, math.pi / 2
+        self.angle, self._widest, self._duration = 0.5, math.pi / 2, math.pi / 2
         self._jumps: list[Jump] = []
 
     def _orbit(self) -> State:
@@ -56,7 +57,9 @@ class _Sweep:
             self.walkers.shift(jump, self._rng)
         return self._orbit()
 
-    def _window(self, length: int, jumps: list[Jump], gain: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _window(
+        self, length: int, jumps: list[Jump], *, is_settled: bool = True
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Sweeps that adapt the angle. Returns the points, each jump's mean squared moves, and the white's spread."""
         walkers, visited, angles = self.walkers, [], []
         moved, moments = np.zeros((len(jumps), self._model.space.size)), np.zeros((2, self._model.size))
@@ -65,12 +68,16 @@ class _Sweep:
                 before = walkers.points
                 walkers.shift(jump, self._rng)
                 moved[i] += np.square(walkers.points - before).mean(axis=0) / length
-            chance = self._orbit()["acceptance_rate"].mean()
-            self.angle = min(self.angle * math.exp(gain * (chance - _ACCEPTANCE)), math.pi / 2)
+            stats = self._orbit()
+            # A wall that is seldom met hardly shows in the acceptance rate.
+            if is_settled and stats["diverging"].any():
+                self._widest = max(0.8 * self.angle, 4 * self._duration / _MOST_STEPS)
+            miss = stats["acceptance_rate"].mean() - _ACCEPTANCE
+            self.angle = min(self.angle * math.exp(miss * (0.3 if is_settled else 1)), self._widest)
             angles.append(self.angle)
             visited.append(walkers.points)
             moments += walkers.white.mean(axis=1), np.square(walkers.white).mean(axis=1)
-        self.angle = float(np.exp(np.log(angles[length // 2 :]).mean()))
+        self.angle = min(float(np.exp(np.log(angles[length // 2 :]).mean())), self._widest)
         mean, square = moments / length
         return np.concatenate(visited), moved, np.sqrt(np.maximum(square - mean**2, 0))
 
@@ -80,8 +87,13 @@ class _Sweep:
         if proposal:
             root = proposal.modes[0].root
             jumps = [independent_jump(proposal.mixture), random_walk(root)]
-        self._window(length // 5, jumps, 1.0)
-        points, _, spread = self._window(length // 2, jumps, 0.4)
+        self._window(length // 5, jumps, is_settled=False)
+        points, _, spread = self._window(length // 2, jumps)
+        if not self._model.route.forced and proposal:
+            ess = ess_and_rhat(points.reshape(length // 2, -1, len(root)).swapaxes(0, 1))[0]
+            # Random walks alone are slower in more dimensions, and the better jumps are still to be fitted.
+            if not np.all(ess > _HOPELESS_WORTH / len(root) * len(points)):
+                raise NotConjugateError("its chains hardly move in warm-up")
         self._duration *= float(np.clip(spread.max(initial=0) / 1.3, 1, 4))
         if proposal:
             # With thousands of small groups, the approximation can miss by several standard deviations.
@@ -89,7 +101,7 @@ class _Sweep:
             root = np.linalg.cholesky((centred.T @ centred + anchor * root @ root.T) / (len(points) + anchor))
             seen = Mixture(np.ones(1), points.mean(axis=0)[None], root[None], np.full(1, BULK_DEGREES)).widened()
             jumps = [jumps[0], independent_jump(seen), random_walk(root)]
-        _, moved, _ = self._window(length - length // 5 - length // 2, jumps, 0.2)
+        _, moved, _ = self._window(length - length // 5 - length // 2, jumps)
         if proposal:
             # An independent draw moves by twice the variance.
             worth = (moved / (2 * np.square(root).sum(axis=1))).min(axis=1)
@@ -127,6 +139,9 @@ def _worth(found: State) -> float:
 
 def sample(model: Whitened, proposal: Proposal | None, options: Options) -> Draws:
     """The draws, or `NotConjugateError` if they mix badly even when thinned, unless the route was forced."""
+    # A sweep factorises twice for each of about two moves of the hyperparameters.
+    if 4 * model.given_work > model.route.budget:
+        raise NotConjugateError("the posterior is too far from Gaussian for a block that costs so much to factorise")
     tune, thinning, worth = max(_TUNE if options.tune is None else options.tune, _LEAST_TUNE), 1, 1.0
     with np.errstate(all="ignore"):
         sweep = _Sweep(model, proposal, options)
@@ -146,5 +161,9 @@ def sample(model: Whitened, proposal: Proposal | None, options: Options) -> Draw
         warnings.append(f"Some elements mix badly: each of their draws is worth {worth:.2g} independent ones.")
     if diverged := int(stats["diverging"].sum()):
         warnings.append(f"There were {diverged} divergences after tuning. Tighter priors would remove the steep walls.")
-    attrs = {"conjugate_kernel": "hamiltonian", "conjugate_thinning": thinning, "tuning_steps": tune}
-    return Draws(state, stats, attrs | {"step_size": sweep.angle}, warnings)  # type: ignore[arg-type]
+    attrs: dict[str, str | int | float] = {
+        "conjugate_kernel": "hamiltonian",
+        "conjugate_thinning": thinning,
+        "tuning_steps": tune,
+    }
+    return Draws(state, stats, attrs | {"step_size": sweep.angle}, warnings)

@@ -6,14 +6,21 @@ import numpy as np
 
 from pymc_conjugate.engines.batches import in_batches
 from pymc_conjugate.engines.diagnostics import convergence_warnings
-from pymc_conjugate.engines.independence import chains_from
-from pymc_conjugate.engines.laplace.whitened import Whitened, log_joint
+from pymc_conjugate.engines.independence import chains_from, weights_flaw
+from pymc_conjugate.engines.laplace.whitened import Given, Whitened, log_joint
 from pymc_conjugate.engines.options import Draws, Options
 from pymc_conjugate.engines.proposal import Proposal, efficiency
+from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import LOG_2PI, State, logsumexp, pareto_k
 
 _PILOT = 300
+_EVIDENCE_DRAWS = 8000
 _LEAST_EFFICIENCY = 0.2
+_MOST_TRIES, _MOST_THINNING = 8, 6
+# For each draw: effective proposals, and the most draws that a chain may spend at one point of a heavy tail.
+_WANTED_SHARE, _LONGEST_STAY = 0.65, 12
+# In array elements: a proposal that costs little beside the rest of a run, and a chain's share of a sweep's calls.
+_CHEAP_WORK, _SWEEP_OVERHEAD = 6000, 200_000
 # A share of the proposals is Student-t, which keeps the weights bounded where the likelihood flattens out.
 _WIDE_SHARE, _WIDE_DEGREES = 0.06, 4.0
 
@@ -28,54 +35,138 @@ def _draw_white(size: int, count: int, rng: np.random.Generator) -> tuple[np.nda
     return white, np.logaddexp(math.log1p(-_WIDE_SHARE), math.log(_WIDE_SHARE) + wide)
 
 
-def propose(model: Whitened, proposal: Proposal | None, count: int, options: Options, progress: str | None) -> State:
-    """Independent "points" of the hyperparameters followed by the block's elements, with "lp" and "log_weight"."""
-
-    def compute(part: slice, rng: np.random.Generator) -> State:
-        size = part.stop - part.start
-        points = proposal.mixture.draw(rng, size) if proposal else np.zeros((size, 0))
-        white, log_proposal = _draw_white(model.size, size, rng)
-        if proposal:
-            log_proposal += proposal.mixture.log_density(points)
-        with np.errstate(all="ignore"):
-            given = model.given(points)
-            elements = given.conditional.coloured(white)
-            remainder = given.conditional.remainder(elements)
-            return {
-                "points": np.concatenate([points, elements.T], axis=1),
-                "lp": log_joint(given, white, remainder),
-                "log_weight": given.log_density + remainder - log_proposal,
-            }
-
-    return in_batches(compute, count, model.work, options.rng, cores=options.cores, progress=progress)
+def _try(model: Whitened, given: Given, size: int, rng: np.random.Generator) -> State:
+    """One value of the block for each of the given hyperparameters."""
+    white, log_proposal = _draw_white(model.size, size, rng)
+    elements = given.conditional.coloured(white)
+    remainder = given.conditional.remainder(elements)
+    return {"elements": elements, "lp": log_joint(given, white, remainder), "log_weight": remainder - log_proposal}
 
 
-def _is_sticky(log_weights: np.ndarray, thinning: int) -> bool:
-    """Whether a tail is proposed too seldom. With the gradient to fall back on, less is put up with than elsewhere."""
-    longest_stay = math.exp(log_weights.max() - logsumexp(log_weights)) * len(log_weights) / thinning
-    return longest_stay > 12 and pareto_k(log_weights) > 0.5
+def propose(model: Whitened, proposal: Proposal | None, size: int, tries: int, rng: np.random.Generator) -> State:
+    """Independent "points" of the hyperparameters followed by the block's elements, with "lp" and "log_weight".
+
+    Each factorisation serves several tries of the block. One is kept, by weight, and carries their mean weight.
+    """
+    points = proposal.mixture.draw(rng, size) if proposal else np.zeros((size, 0))
+    with np.errstate(all="ignore"):
+        given = model.given(points)
+        kept = _try(model, given, size, rng)
+        log_total = kept["log_weight"]
+        for _ in range(tries - 1):
+            found = _try(model, given, size, rng)
+            log_total = np.logaddexp(log_total, found["log_weight"])
+            wins = rng.random(size) < np.exp(found["log_weight"] - log_total)
+            kept = {name: np.where(wins, found[name], kept[name]) for name in kept}
+        log_weight = given.log_density + log_total - math.log(tries)
+    return {
+        "points": np.concatenate([points, kept["elements"].T], axis=1),
+        "lp": kept["lp"],
+        "log_weight": log_weight - proposal.mixture.log_density(points) if proposal else log_weight,
+    }
+
+
+def _proposals(model: Whitened, proposal: Proposal | None, count: int, tries: int, options: Options) -> State:
+    return in_batches(
+        lambda part, rng: propose(model, proposal, part.stop - part.start, tries, rng),
+        count,
+        model.given_work + tries * model.block_work,
+        options.rng,
+        cores=options.cores,
+        progress="Sampling" if options.progressbar else None,
+    )
+
+
+def _tries(model: Whitened, log_weights: np.ndarray, fitted: float) -> int | None:
+    """How many tries each proposal should have, judging by single tries; None if this kernel would not pay.
+
+    `fitted` is the share that is effective in the hyperparameters' proposals alone; more tries cure only the rest.
+    """
+    if not np.isfinite(log_weights).any():
+        return None
+    # A pilot seldom sees the largest weights, but the spread of the upper half foretells them if they are log-normal.
+    middle, upper = np.quantile(np.maximum(log_weights, log_weights.max() - 1e3), [0.5, 0.933])
+    share = min(efficiency(log_weights), math.exp(-(((upper - middle) / 1.5) ** 2)))
+    if share < _LEAST_EFFICIENCY:
+        return None
+    excess = max(fitted / share - 1, 0)
+    tries = min(max(round(4 * excess), 1), _MOST_TRIES)
+    steps = math.ceil(_WANTED_SHARE * (1 + excess / tries) / (1 + excess) / share)
+    # Where many tries are needed, the pilot tends to flatter.
+    return tries if steps + (tries > 2) <= _most_thinning(model, tries) else None
+
+
+def _most_thinning(model: Whitened, tries: int) -> int:
+    """The steps for each draw that cost as much as a sweep of the Hamiltonian kernel."""
+    sweep = _SWEEP_OVERHEAD + 4 * model.given_work + 6 * model.block_work
+    return min(sweep // (model.given_work + tries * model.block_work), _MOST_THINNING)
+
+
+def _needed_thinning(log_weights: np.ndarray) -> int:
+    """The steps for each draw that make the draws nearly independent, and long stays in a thin tail harmless."""
+    longest_stay = math.exp(log_weights.max() - logsumexp(log_weights)) * len(log_weights)
+    bearable = _LONGEST_STAY * (1 if pareto_k(log_weights) > 0.5 else 2)
+    return math.ceil(max(_WANTED_SHARE / efficiency(log_weights), longest_stay / bearable))
+
+
+def _without_nan(log_weights: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(log_weights), -np.inf, log_weights)
+
+
+def _enough_proposals(model: Whitened, proposal: Proposal | None, tries: int, options: Options) -> State | None:
+    """A whole number of proposals for each draw, as many as their own weights call for, after one for each chain."""
+    parts: list[State] = []
+    done, thinning = 0, 2 if model.given_work + tries * model.block_work < _CHEAP_WORK else 1
+    while done < thinning:
+        if thinning > _most_thinning(model, tries):
+            return None
+        count = (thinning - done) * options.size + options.chains * (not done)
+        parts.append(_proposals(model, proposal, count, tries, options))
+        log_weights = _without_nan(np.concatenate([part["log_weight"] for part in parts]))
+        if not np.isfinite(log_weights).any():
+            return None
+        done, thinning = thinning, _needed_thinning(log_weights)
+    return {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
 
 
 def sample(model: Whitened, proposal: Proposal | None, options: Options) -> Draws | None:
     """The draws, or None if the importance weights show that the approximation is not close enough."""
-    pilot = propose(model, proposal, _PILOT, options, None)
-    log_weights = np.nan_to_num(pilot["log_weight"], nan=-np.inf, neginf=-np.inf)
-    if not np.isfinite(log_weights).any() or (share := efficiency(log_weights)) < _LEAST_EFFICIENCY:
+    pilot = _proposals(model, proposal, _PILOT, 1, options)
+    log_weights = _without_nan(pilot["log_weight"])
+    tries = _tries(model, log_weights, proposal.efficiency if proposal else 1.0)
+    if not tries or not (found := _enough_proposals(model, proposal, tries, options)):
         return None
-    thinning = max(round(0.9 / share), 1) * (2 if model.work < 4000 else 1)
-    steps = options.draws * thinning + 1
-    found = propose(model, proposal, options.chains * steps, options, "Sampling" if options.progressbar else None)
+    steps = len(found["lp"]) // options.chains
+    thinning = (steps - 1) // options.draws
+    # The chains start from the pilot's resampled points, and so need no warm-up.
     starts = options.rng.choice(_PILOT, options.chains, p=np.exp(log_weights - logsumexp(log_weights)))
-    for name, values in found.items():
-        values[::steps] = pilot[name][starts]
+    for name in ("points", "lp"):
+        found[name][::steps] = pilot[name][starts]
+    others = np.log(tries - 1) + logsumexp(log_weights) - math.log(_PILOT) if tries > 1 else -np.inf
+    found["log_weight"][::steps] = np.logaddexp(log_weights[starts], others) - math.log(tries)
     chains = chains_from(found["points"], found["lp"], found["log_weight"].reshape(-1, steps), thinning, options.rng)
-    log_weights = np.append(log_weights, np.nan_to_num(chains.log_weights, nan=-np.inf, neginf=-np.inf))
-    if chains.flaw() or _is_sticky(log_weights, thinning):
+    if chains.flaw():
         return None
     state = model.state(*np.split(chains.points, [model.space.size], axis=1))
     return Draws(
         state,
         {"lp": chains.log_density, "accepted": chains.accepted, "acceptance_rate": chains.acceptance_rate},
-        {"conjugate_kernel": "independence", "conjugate_thinning": thinning, "pareto_k": pareto_k(log_weights)},
+        {
+            "conjugate_kernel": "independence",
+            "conjugate_thinning": thinning,
+            "conjugate_tries": tries,
+            "pareto_k": pareto_k(chains.log_weights),
+        },
         convergence_warnings(state, options.chains),
     )
+
+
+def log_evidence(model: Whitened, proposal: Proposal | None, rng: np.random.Generator) -> tuple[float, float]:
+    """The log of the proposals' mean weight, and its standard error."""
+    options = Options(draws=_EVIDENCE_DRAWS, chains=1, rng=rng, wanted=())
+    log_weights = _proposals(model, proposal, options.size, _MOST_TRIES // 2, options)["log_weight"]
+    if flaw := weights_flaw(log_weights, _MOST_TRIES // 2):
+        raise NotConjugateError(f"the evidence cannot be estimated reliably, because {flaw}")
+    log_weights = _without_nan(log_weights)
+    error = math.sqrt(max(1 / efficiency(log_weights) - 1, 0) / options.size)
+    return float(logsumexp(log_weights)) - math.log(options.size), error

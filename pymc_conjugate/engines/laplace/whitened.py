@@ -25,8 +25,8 @@ class Whitened:
     ----------
     size
         The number of white coordinates.
-    work
-        Roughly how many array elements one value of the density costs.
+    given_work, block_work
+        Roughly how many array elements one value of the hyperparameters costs, and one of the block given them.
     """
 
     def __init__(self, route: Laplace) -> None:
@@ -34,7 +34,8 @@ class Whitened:
         self.block = route.block
         self.space = route.space
         self.size = route.block.basis.size - 1
-        self.work = route.block.row_work + 10 * self.size + (route.work if route.space.size else 0)
+        self.given_work = route.work if route.space.size else 0
+        self.block_work = route.block.row_work + 20 * self.size
 
     def given(self, points: np.ndarray) -> Given:
         """The approximation at some hyperparameters. Without any, one value serves the whole batch."""
