@@ -1,0 +1,154 @@
+"""Proves that each row of a factor depends on its own row of the data alone, so that data may arrive in any chunks.
+
+Each axis of the factor's value gets a label, which one rule per Op passes down to the axes of its inputs. Data that is
+reached with the same labels on every path is only ever read row by row.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Variable
+
+from pymc_conjugate.errors import BadInputError
+from pymc_conjugate.graph import ops
+from pymc_conjugate.graph.expressions import Expressions, postorder
+
+type Labels = tuple[int | None, ...]
+"""For each axis, the axis of the factor's value that it runs along; None if its entries are mixed."""
+
+_REDUCTIONS = frozenset({"Sum", "Prod", "Max", "Min", "All", "Any"})
+_RESHAPES = frozenset({"Reshape", "JoinDims", "SplitDims"})
+_MATRIX_FUNCTIONS = frozenset({"Cholesky", "MatrixInverse"})
+_WORDS = {
+    **dict.fromkeys(("Shape", "Shape_i"), "its length"),
+    "Sum": "a sum or mean over rows",
+    "Subtensor": "a slice, such as a lag",
+}
+
+
+@dataclass
+class RowUse:
+    """How some expressions read their data, constants and latents.
+
+    Attributes
+    ----------
+    leaves
+        The labels with which each is reached, each with the last operation on the way that mixed entries.
+    """
+
+    leaves: dict[Variable, dict[Labels, str]] = field(default_factory=dict)
+
+    def mixing(self, var: Variable, *, strict: bool) -> str | None:
+        """The operation that mixes rows of some data, if any does. If `strict`, mixing within a row counts too."""
+        uses = self.leaves.get(var, {})
+        for labels, operation in uses.items():
+            if (None in labels and (strict or 0 not in labels)) or (not labels and operation == _WORDS["Shape"]):
+                return operation
+        if len(uses) > 1:
+            return next((operation for labels, operation in uses.items() if None in labels), "a transposition")
+        return None
+
+
+def trace_rows(expressions: Expressions, roots: Mapping[Variable, Labels], given: Collection[Variable]) -> RowUse:
+    """Pass the roots' labels down to the `given` expressions and the graph's other leaves."""
+    use, seen = RowUse(), set()
+    stack = [(expressions.resolve(var), labels, "") for var, labels in roots.items()]
+    while stack:
+        var, labels, operation = stack.pop()
+        if (var, labels) in seen:
+            continue
+        seen.add((var, labels))
+        inputs = [] if var in given else expressions.inputs(var)
+        passed = dict(_rule(expressions, var, labels)) if inputs else {}
+        # Whatever no rule looks into is a table that was fixed when the model was built.
+        if not inputs or not set(labels) - {None} <= {label for own in passed.values() if own for label in own}:
+            use.leaves.setdefault(var, {})[labels] = operation
+        for position, source in enumerate(inputs):
+            own = passed.get(position, (None,) * getattr(source.type, "ndim", 0))
+            if own is not None:
+                is_mixed = own.count(None) > labels.count(None) or (None in own and set(labels) - set(own))
+                name = _WORDS.get(ops.op_name(var)) or ops.describe(var)
+                is_first = is_mixed and (0 in labels or not operation)
+                stack.append((source, own, name if is_first else operation))
+    return use
+
+
+def _rule(expressions: Expressions, var: Variable, labels: Labels) -> Iterator[tuple[int, Labels | None]]:
+    """The labels of some of a node's inputs; None for one that only gives a shape. Other inputs are mixed."""
+    name, op, inputs = ops.op_name(var), var.owner.op, expressions.inputs(var)
+    ndim = getattr(inputs[0].type, "ndim", 0)
+    if name == "Second":
+        yield from ((0, None), (1, labels), (-1, labels))
+    elif ops.is_elementwise(var):
+        yield from ((position, labels) for position in range(len(inputs)))
+    elif name in {"Alloc", "CheckParameterValue", "Assert", "CheckAndRaise"}:
+        yield from ((0, labels[len(labels) - ndim :]), (-1, labels))
+        yield from ((position, None) for position in range(1, len(inputs)))
+    elif name == "DimShuffle":
+        yield 0, tuple(labels[op.new_order.index(axis)] if axis in op.new_order else None for axis in range(ndim))
+        yield -1, labels
+    elif name == "Dot":
+        yield from ((0, (*labels[:-1], None)), (1, (*labels[:-2], None, labels[-1])))
+    elif name in _MATRIX_FUNCTIONS:
+        yield 0, (*labels[:-2], None, None)
+    elif name in _REDUCTIONS and op.axis is not None:
+        kept = iter(labels)
+        yield 0, tuple(None if axis in op.axis else next(kept) for axis in range(ndim))
+    elif name == "Join":
+        own = tuple(None if axis == op.axis % ndim else label for axis, label in enumerate(labels))
+        yield from ((position, own) for position in range(len(inputs)))
+    elif name in _RESHAPES and ndim and labels and _keeps_rows(expressions, var):
+        yield 0, (labels[0], *(None,) * (ndim - 1))
+        yield from ((position, None) for position in range(1, len(inputs)))
+    elif name == "Subtensor":
+        entries, kept = [*op.idx_list, *[slice(None)] * ndim][:ndim], iter(labels)
+        found = [next(kept) if isinstance(entry, slice) else None for entry in entries]
+        yield 0, tuple(label if entry == slice(None) else None for label, entry in zip(found, entries, strict=True))
+        yield from ((position, ()) for position in range(1, len(inputs)))
+    elif ops.has_plain_indices(var):
+        (start, depth), entries = ops.index_axes(var), [*op.idx_list, *[slice(None)] * ndim][:ndim]
+        kept = iter(labels[:start] + labels[start + depth :])
+        yield 0, tuple(next(kept) if isinstance(entry, slice) else None for entry in entries)
+        for position, index in enumerate(inputs[1:], 1):
+            yield position, labels[start + depth - getattr(index.type, "ndim", 0) : start + depth]
+
+
+def _keeps_rows(expressions: Expressions, var: Variable) -> bool:
+    """Whether a reshape leaves the first axis alone. One row or none would fit any reshape, so the rest decides."""
+    before, after = expressions.shape(var.owner.inputs[0]), expressions.shape(var)
+    return before[0] == after[0] and math.prod(before[1:]) == math.prod(after[1:])
+
+
+def lookups(expressions: Expressions, roots: Sequence[Variable]) -> Iterator[tuple[Variable, Variable, int]]:
+    """The indices below the roots that are data, inner ones first, each with the table and the axis that it picks on."""
+    for var in postorder(map(expressions.resolve, roots), expressions.value_inputs):
+        if ops.op_name(var) in ops.INDEXING and not expressions.unknown(var):
+            table, *indices = expressions.inputs(var)
+            if any(index.type.dtype == "bool" for index in indices):
+                continue
+            for axis, entry in enumerate(var.owner.op.idx_list):
+                if isinstance(entry, int) and not expressions.mask(indices[entry]):
+                    yield indices[entry], table, axis
+
+
+def require_group(name: str, codes: np.ndarray, count: int) -> None:
+    """Raise `BadInputError` unless all codes are among `count` groups. pandas codes an unknown group as -1."""
+    if codes.size and not 0 <= codes.min() <= codes.max() < count:
+        wrong = codes[(codes < 0) | (codes >= count)][0]
+        raise BadInputError(f"{name} holds {wrong}, an unknown group: the model has groups 0 to {count - 1}.")
+
+
+def data_names(expressions: Expressions, var: Variable) -> str:
+    """The `pm.Data` that an expression reads, for a message."""
+    found = postorder([expressions.resolve(var)], expressions.value_inputs)
+    return ", ".join(source.name for source in found if isinstance(source, SharedVariable) and source.name)
+
+
+def require_known_groups(expressions: Expressions, roots: Sequence[Variable]) -> None:
+    """Raise `BadInputError` if a `pm.Data` below the roots indexes outside its table."""
+    for index, table, axis in lookups(expressions, roots):
+        if name := data_names(expressions, index):
+            require_group(name, np.asarray(expressions.value(index)), expressions.shape(table)[axis])

@@ -1,0 +1,130 @@
+"""Finds who can answer a question about one variable of a solved model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_conjugate.errors import BadInputError, NotConjugateError
+from pymc_conjugate.graph.expressions import STRAY
+from pymc_conjugate.graph.model import Factor, ModelGraph
+from pymc_conjugate.graph.new_data import observed_factors, unobserved, with_data, with_trials
+from pymc_conjugate.graph.program import Program
+from pymc_conjugate.graph.rows import require_known_groups
+from pymc_conjugate.planning.planner import Planner
+from pymc_conjugate.planning.route import listed
+from pymc_conjugate.planning.validation import validate
+from pymc_conjugate.results.exact_answers import Parameters
+from pymc_conjugate.results.prior_distributions import known_distribution
+
+
+@contextmanager
+def _pointing_to_draws(name: str, what: str, how: str = "sample()") -> Iterator[None]:
+    try:
+        yield
+    except NotConjugateError as error:
+        reason = "; ".join(error.reasons.values()) or str(error)
+        raise NotConjugateError({name: f"no closed-form {what} ({reason}); use draws from .{how}"}) from None
+
+
+class Questions:
+    """Puts questions to a route's own `Answers`, and covers the variables that the route never saw."""
+
+    def __init__(self, planner: Planner, route: Any) -> None:
+        self._planner, self._route, self._graph = planner, route, planner.graph
+        self.answers = import_module(f"{__package__}.{route.engine}_answers").Answers(route)
+        self._solved = [name for name in self._graph.latents if name not in planner.forward]
+
+    @cached_property
+    def _network(self) -> Any:
+        from pymc_conjugate.results.discrete_answers import NetworkAnswers
+
+        return NetworkAnswers(self._graph, self._planner.forward, self._route)
+
+    def require_variable(self, name: str) -> None:
+        """Raise `KeyError` unless the posterior holds a variable of this name."""
+        if name not in self._graph.latents and name not in self._graph.deterministics:
+            hint = " It is observed: use predictive()." if name in self._graph.factors else ""
+            known = listed([repr(name) for name in (*self._graph.latents, *self._graph.deterministics)], 20)
+            raise KeyError(f"{name!r} is not a free variable or a Deterministic; the model has {known}.{hint}")
+
+    def marginal(self, name: str) -> Any:
+        """A variable's elementwise marginals."""
+        self.require_variable(name)
+        graph = self._graph
+        with _pointing_to_draws(name, "marginal"):
+            if name in self._solved:
+                return self.answers.marginal(name)
+            if name in graph.deterministics:
+                return self.answers.deterministic(name, graph.deterministics[name], graph)
+            factor = unobserved(graph.expressions, graph.factors[name], graph.shape(name))
+            try:
+                return self._child(factor, graph, elementwise=True)
+            except NotConjugateError:
+                if graph.latents[name].discrete:
+                    with suppress(NotConjugateError):
+                        return self._network.marginal(name)
+                raise
+
+    def params(self, name: str) -> Parameters:
+        """A latent's family and parameters."""
+        self.require_variable(name)
+        if name in self._solved:
+            return self.answers.params(name)
+        if name in self._graph.latents and self._graph.latents[name].discrete:
+            with suppress(NotConjugateError):
+                return self._network.params(name)
+        raise NotConjugateError({name: "it is in no conjugate block, so it has no parameters; use .marginal()"})
+
+    def joint(self, names: Sequence[str]) -> xr.DataArray:
+        """The joint table of some discrete latents."""
+        return self._network.joint(names)
+
+    def _child(self, factor: Factor, graph: ModelGraph, *, elementwise: bool) -> Any:
+        mask = graph.expressions.mask(*factor.params.values())
+        if not factor.params or mask & STRAY:
+            raise NotConjugateError(f"there is no rule for a {factor.kind}")
+        if not mask and factor.kind != "MvNormal":
+            return known_distribution(graph.expressions, factor, elementwise=elementwise)
+        return self.answers.child(factor, graph, elementwise=elementwise)
+
+    def predictive(self, name: str, data: Mapping[str, Any] | None, trials: Any) -> Any:
+        """The distribution of new values of an observed variable, or of one with no data below it."""
+        graph = self._graph
+        factors = observed_factors(graph) | {other: graph.factors[other] for other in self._planner.forward}
+        if name not in factors:
+            raise KeyError(f"{name!r} is not an observed variable; the model has {listed([*map(repr, factors)], 20)}.")
+        factor = factors[name] if trials is None else with_trials(factors[name], trials)
+        if data is not None:
+            graph = with_data(graph, data, {other: graph.shape(other) for other in self._solved})
+        with _pointing_to_draws(name, "predictive", "sample() in pm.sample_posterior_predictive"):
+            if not factor.params:
+                raise NotConjugateError(f"there is no rule for a {factor.kind}")
+            if data is not None:
+                _require_fitting(graph, factor, list(data))
+            return self._child(unobserved(graph.expressions, factor), graph, elementwise=False)
+
+
+def _require_fitting(graph: ModelGraph, factor: Factor, names: list[str]) -> None:
+    """Raise `BadInputError` unless a factor's parameters are valid under new data."""
+    require_known_groups(graph.expressions, list(factor.params.values()))
+    try:
+        shaped = unobserved(graph.expressions, factor)
+        # Shapes that the graph knows in advance are not worked out again, so the parameters are evaluated once.
+        state = {name: np.full((1, *graph.shape(name)), 0.5) for name in graph.expressions.names(graph.mask(shaped))}
+        Program(graph.expressions, list(factor.params.values()))(state)
+    except NotConjugateError:
+        raise
+    except (ValueError, IndexError) as error:
+        raise BadInputError(
+            f"{factor.name}: the shapes of {', '.join(names)} do not fit each other or the model's other data"
+            f" ({error}). Give every predictor, with equal lengths."
+        ) from None
+    # The model's own variable stands in for the value, which keeps the value out of the checks.
+    unknown = next(iter(graph.latents.values())).var
+    validate(replace(graph, factors={factor.name: replace(factor, value=unknown)}))
