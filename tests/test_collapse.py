@@ -8,7 +8,7 @@ import pytest
 from helpers import PYTHON, assert_matches, build, gaussian_reference, quadrature
 from pytensor.compile.mode import Mode
 from scipy import stats
-from xarray import DataTree, Dataset
+from xarray import Dataset, DataTree
 
 import pymc_conjugate as pmc
 from pymc_conjugate.engines import collapsed_nuts
@@ -115,7 +115,22 @@ def wishart():
     pm.MvNormal("y", pm.Laplace("mu", 0, 1, shape=3), tau=precision, observed=X[:, :3])
 
 
+def blocks_that_read_nothing():
+    pm.Normal("y", pm.Normal("mu"), observed=Y)
+    pm.Bernoulli("heads", pm.Beta("p", 1, 1), observed=Y > 0)
+    pm.Cauchy("other", pm.Laplace("centre", 0, 1), 1, observed=Y)
+
+
+def data_potentials_and_symbolic_distributions():
+    x, sigma = pm.Data("x", X.astype("float32")), pm.Truncated("sigma", pm.Gamma.dist(2, 1), lower=0.1, upper=5)
+    pm.Potential("penalty", -(sigma**2))
+    y = pm.Normal("y", x @ pm.Normal("b", shape=x.shape[1]), sigma, observed=pm.Data("seen", Y), shape=x.shape[0])
+    pm.Laplace("child_of_data", y, sigma, observed=X[:, 0])
+
+
 MODELS = [
+    blocks_that_read_nothing,
+    data_potentials_and_symbolic_distributions,
     schools,
     horseshoe,
     correlated_effects,

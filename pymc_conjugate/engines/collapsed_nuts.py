@@ -35,24 +35,16 @@ def sample(route: Collapsed, options: Options, proposal: Proposal | None = None)
     Parameters
     ----------
     proposal
-        Give it only if the posterior has several modes. Each step then also tries jumps drawn from it, which needs
-        PyMC's own NUTS.
+        If it has several modes, each step also tries jumps drawn from it, which needs PyMC's own NUTS.
     """
     marginal, rng, given = route.marginal, options.rng, options.pymc_keywords
     if given.get("nuts_sampler") in {"numpyro", "blackjax"} or given.get("backend") == "jax":
         raise NotConjugateError("the collapsed model does not run under JAX")
     starts = None if proposal is None else route.space.constrain(proposal.starts(rng, options.chains))[0]
-    model = collapsed_model(marginal, typical_state(marginal, rng) if starts is None else _first(starts), bare=True)
-    is_tame = all(factor.name in marginal.graph.latents for factor in marginal.other_factors)
-    tune = _TUNE if options.tune is None and is_tame else options.tune
-    keywords = {key: value for key, value in given.items() if key not in _TREE_KEYWORDS}
-    keywords |= {"chains": options.chains, "cores": options.cores, "tune": tune, "random_seed": rng}
-    keywords |= {"compute_convergence_checks": False, "initvals": _initvals(given.get("initvals"), model)}
-    keywords.setdefault("progressbar", options.progressbar)
-    if keywords.get("nuts_sampler") is None and is_tame:
-        if route.work < _WORK_WORTH_NUTPIE and set(keywords.get("nuts", ())) <= _STEP_KEYWORDS:
-            keywords["nuts_sampler"] = "pymc"
-    if proposal is not None and starts is not None:
+    typical = typical_state(marginal, rng) if starts is None else select(starts, slice(1))
+    model = collapsed_model(marginal, typical, bare=True)
+    keywords = _keywords(route, options, model)
+    if proposal is not None and starts is not None and proposal.is_multimodal:
         jump = Jump(model.value_vars, model=model, target=target_of(route, 1), proposal=proposal)
         keywords = _with_jumps(keywords, model, jump)
         keywords["initvals"] = [{name: x[chain] for name, x in starts.items()} for chain in range(options.chains)]
@@ -68,8 +60,22 @@ def sample(route: Collapsed, options: Options, proposal: Proposal | None = None)
     return Draws(state | blocks, stats, {"conjugate_sampler": "nuts", "tuning_steps": tuning_steps}, warnings)
 
 
-def _first(state: State) -> State:
-    return select(state, slice(1))
+def _keywords(route: Collapsed, options: Options, model: pm.Model) -> dict[str, Any]:
+    """The caller's keywords for `pm.sample`, with defaults that suit a collapsed model."""
+    given = {key: value for key, value in options.pymc_keywords.items() if key not in _TREE_KEYWORDS}
+    is_tame = all(factor.name in route.marginal.graph.latents for factor in route.marginal.other_factors)
+    suits_pymc = set(given.get("nuts") or given.get("nuts_sampler_kwargs") or ()) <= _STEP_KEYWORDS
+    prefers_pymc = is_tame and suits_pymc and route.work < _WORK_WORTH_NUTPIE
+    return given | {
+        "chains": options.chains,
+        "cores": options.cores,
+        "tune": _TUNE if options.tune is None and is_tame else options.tune,
+        "random_seed": options.rng,
+        "progressbar": given.get("progressbar", options.progressbar),
+        "nuts_sampler": given.get("nuts_sampler") or ("pymc" if prefers_pymc else None),
+        "initvals": _initvals(given.get("initvals"), model),
+        "compute_convergence_checks": False,
+    }
 
 
 def _initvals(given: Any, model: pm.Model) -> Any:

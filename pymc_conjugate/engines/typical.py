@@ -1,4 +1,4 @@
-"""Finds a value of the remaining latents near their posterior, however many they are, and recentres the blocks there."""
+"""Finds a value near the posterior of the remaining latents, however many, and recentres the blocks there."""
 
 import numpy as np
 

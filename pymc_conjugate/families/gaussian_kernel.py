@@ -1,7 +1,7 @@
 """The log integral of one Gaussian block and its gradient, compiled once for all models.
 
 `Quadratic` and `Factorisation` serve a batch of values. A gradient sampler asks for one value at a time, where NumPy's
-cost per call would be nearly all of the time, so this walks the same tables in a compiled loop and then walks them back.
+cost per call would be nearly all of the time, so this walks the same tables in a compiled loop, there and back.
 """
 
 from collections.abc import Sequence

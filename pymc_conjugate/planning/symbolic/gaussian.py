@@ -79,7 +79,7 @@ def gaussian_terms(block: GaussianBlock) -> list[Variable]:
     products = np.concatenate([np.zeros((0, 3), dtype=int), *map(np.column_stack, features.products)])
     ids = np.concatenate([np.zeros(0, dtype=int), *features.atom_ids])
     tables = gaussian_kernel.pack(block.quadratic, block.elimination, ids, products, block.centre)
-    atoms = pt.concatenate([atom.astype("float64") for atom in features.atoms] or [np.zeros(0)])
-    integral, _ = GaussianIntegral()(atoms, *map(_table, tables))
+    atoms = pt.concatenate([atom.astype("float64") for atom in features.atoms] or [pt.zeros(0, dtype="float64")])
+    integral, _ = GaussianIntegral()(atoms, *map(_table if features.atoms else pt.constant, tables))
     constant = block.normaliser_constant + (basis.size - 1) * LOG_2PI / 2 + basis.log_jacobian
     return [integral, pt.constant(constant, dtype="float64"), *block.normaliser_terms]
