@@ -23,7 +23,7 @@ class Evidence:
     error : float
         Its Monte Carlo standard error; 0 for a closed form.
     method : str
-        ``"exact"``, or ``"collapsed"`` for importance sampling of the variables that do not integrate out.
+        ``"exact"``, or the route whose proposal gave an importance-sampling estimate: ``"collapsed"`` or ``"laplace"``.
 
     Examples
     --------
@@ -67,9 +67,9 @@ def log_evidence(model: BaseModel | None = None, *, random_seed: RandomState = N
     Parameters
     ----------
     model : pymc.Model, optional
-        The model in context by default. It must have a closed form or a collapsed form.
+        The model in context by default. The exact, collapsed or laplace route must apply to it.
     random_seed : int or numpy.random.Generator, optional
-        Seeds the importance sampling of a collapsed model.
+        Seeds the importance sampling.
 
     Returns
     -------
@@ -93,7 +93,7 @@ def log_evidence(model: BaseModel | None = None, *, random_seed: RandomState = N
     """
     planner = Planner(model)
     require_normalised(planner.graph)
-    route = planner.route("exact", "collapsed")
+    route = planner.route("exact", "laplace", "collapsed")
     value, error = engine_of(route).log_evidence(route, get_random_generator(random_seed))
     return Evidence(value, error, route.method)
 
@@ -106,7 +106,7 @@ def bayes_factor(model_a: BaseModel, model_b: BaseModel, *, random_seed: RandomS
     model_a, model_b : pymc.Model
         Each must be one that `log_evidence` accepts.
     random_seed : int or numpy.random.Generator, optional
-        Seeds the importance sampling of collapsed models.
+        Seeds the importance sampling.
 
     Returns
     -------

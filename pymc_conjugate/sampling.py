@@ -27,7 +27,9 @@ _BAMBI_KEYWORDS = {"omit_offsets": True, "include_response_params": False}
 METHODS = ("auto", *ROUTES, *_PYMC_METHODS, "advi")
 
 
-def sample(draws: int = 1000, *, method: str = "auto", model: BaseModel | None = None, **keywords: Any) -> DataTree:
+def sample(
+    draws: int = 1000, *, method: str = "auto", model: BaseModel | None = None, data: Any = None, **keywords: Any
+) -> DataTree:
     """Draw from a model's posterior by the fastest correct route.
 
     Parameters
@@ -40,6 +42,9 @@ def sample(draws: int = 1000, *, method: str = "auto", model: BaseModel | None =
     model : pymc.Model or bambi.Model, optional
         The model in context by default. For a Bambi model the tree is that of its ``fit``, whose keywords
         ``omit_offsets`` and ``include_response_params`` apply too.
+    data : mapping or iterable of mappings, optional
+        More rows, as for `Posterior.update`. They are reduced to statistics chunk by chunk and count in addition to
+        the model's own. The tree then has no groups for the data.
     **keywords
         Those of `pymc.sample`. Keywords for NUTS apply only if NUTS runs. With ``step``, ``trace``, ``callback`` or
         ``return_inferencedata=False`` the call goes straight to PyMC.
@@ -63,13 +68,30 @@ def sample(draws: int = 1000, *, method: str = "auto", model: BaseModel | None =
     >>> tree.posterior.attrs["conjugate_method"]
     'exact'
     """
+    if data is not None:
+        return _sample_with_data(draws, method, model, data, keywords)
     if bambi_models.is_bambi(model):
         cleaning = {key: keywords.pop(key, default) for key, default in _BAMBI_KEYWORDS.items()}
         keywords.setdefault("var_names", bambi_models.sampled_names(model))
         tree = sample(draws, method=method, model=bambi_models.pymc_model(model), **keywords)
         return bambi_models.as_fitted(model, tree, **cleaning)
     _check_keywords(method, keywords)
-    planner = Planner(model)
+    return _sample(Planner(model), draws, method, keywords)
+
+
+def _sample_with_data(draws: int, method: str, model: Any, data: Any, keywords: dict[str, Any]) -> DataTree:
+    from pymc_conjugate.planning.streaming.feeding import fed_planner
+
+    _check_keywords(method, keywords)
+    # Each of these would see only the model's own rows.
+    conflicts = _demands_on_pymc(keywords) + ["a Bambi model"] * bambi_models.is_bambi(model)
+    if conflicts := conflicts + ["log_likelihood"] * bool((keywords.get("idata_kwargs") or {}).get("log_likelihood")):
+        raise ValueError(f"data= cannot be combined with {', '.join(conflicts)}.")
+    tree = _sample(fed_planner(model, data), draws, method, keywords)
+    return tree.drop_nodes(["observed_data", "constant_data"], errors="ignore")
+
+
+def _sample(planner: Planner, draws: int, method: str, keywords: dict[str, Any]) -> DataTree:
     say = _log.debug if keywords.get("quiet") else _log.info
     if demands := _demands_on_pymc(keywords):
         if method not in ("auto", *(_PYMC_METHODS if "step" not in demands else ["pymc"])):

@@ -75,11 +75,11 @@ def _verify_rejections(route: Collapsed, proposal: Proposal, chains: Chains, rng
         raise NotConjugateError("the collapsed density cannot be computed over part of the posterior")
 
 
-def sample(route: Collapsed, options: Options) -> Draws:
+def sample(route: Collapsed, options: Options, target: Target | None = None) -> Draws:
     """Independence Metropolis-Hastings on a mixture over the modes, or NUTS where that does not fit."""
     if route.space.size > MOST_HYPERPARAMETERS:
         return _sample_with_nuts(route, options, None, f"{route.space.size} unknowns remain")
-    target, rng = target_of(route, options.cores), options.rng
+    target, rng = target or target_of(route, options.cores), options.rng
     proposal = target.proposal(target.modes(rng), rng)
     route.marginal.verify(route.space.constrain(proposal.starts(rng, 3))[0], rng)
     log_density = partial(target.log_density, progress="Sampling" if options.progressbar else None)
@@ -114,11 +114,11 @@ def _sample_with_nuts(route: Collapsed, options: Options, proposal: Proposal | N
     return collapsed_nuts.sample(route, options, proposal)
 
 
-def log_evidence(route: Collapsed, rng: np.random.Generator) -> tuple[float, float]:
+def log_evidence(route: Collapsed, rng: np.random.Generator, target: Target | None = None) -> tuple[float, float]:
     """The log evidence by importance sampling, and its standard error."""
     if route.space.size > MOST_HYPERPARAMETERS:
         raise NotConjugateError(
             f"{route.space.size} unknowns do not integrate out; the limit is {MOST_HYPERPARAMETERS}"
         )
-    target = target_of(route, cores=1)
+    target = target or target_of(route, cores=1)
     return importance_estimate(target.log_density, target.proposal(target.modes(rng), rng), rng)

@@ -14,9 +14,9 @@ from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph import ops
 from pymc_conjugate.numerics import aligned, cholesky, gammaln
 
-Kernel = Callable[..., Any]
+type Kernel = Callable[..., Any]
 
-_ELEMENTWISE: dict[str, Kernel] = {
+_ELEMENTWISE: dict[str, Any] = {
     "Add": lambda *terms: reduce(np.add, terms),
     "Mul": lambda *terms: reduce(np.multiply, terms),
     "Cast": lambda x: x,

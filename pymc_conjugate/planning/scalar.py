@@ -19,7 +19,7 @@ from pymc_conjugate.planning.blocks import Candidate
 from pymc_conjugate.planning.priors import Prior, family_of
 from pymc_conjugate.planning.scalar_links import ChildLink, link_child
 
-_SENDERS: dict[str, messages.Sender] = {
+SENDERS: dict[str, messages.Sender] = {
     "Beta": messages.beta_message,
     "Gamma": messages.gamma_message,
     "InverseGamma": messages.gamma_message,
@@ -54,7 +54,7 @@ class ScalarBlock:
         self.family = family
         self.shape = graph.shape(name)
         self.prior = Prior(graph, name)
-        self.send = _SENDERS[family.name]
+        self.send = SENDERS[family.name]
         self.fixed: list[Message] = []
         self.varying: list[tuple[ChildLink, Program]] = []
         self._rows = 0
