@@ -203,8 +203,7 @@ NO_THRESHOLDS = {
 
 def change_probabilities(model):
     """The probability of each value of the change point, and the log evidence; given `s`, if the model has it."""
-    route = Planner(model).route("exact", "collapsed")
-    network = route.marginal.network if "s" in model else route.network
+    network = Planner(model).route("exact", "collapsed").network
     conditional = network.condition({"s": np.array([[0.8, 1.7]])} if "s" in model else {})
     return conditional.marginal("c")[0], conditional.log_evidence
 
@@ -323,6 +322,18 @@ def test_a_hidden_chain_with_exchangeable_means_visits_both_labellings():
 
     moments = posterior_of(log_joint, a=midpoints(-3, 3, 100), b=midpoints(-3, 3, 100))[2]
     assert_collapsed(model, None, {"mu": np.transpose([moments["a"], moments["b"]])})
+
+
+def test_an_indicator_that_switches_hyperparameters_off_keeps_their_wide_term():
+    y = 0.035 * np.array([1, -1, 1, -1])
+    with pm.Model() as model:
+        on = pm.Bernoulli("on", 0.5)
+        pm.Normal("y", on * pm.StudentT("b", 4, mu=0, sigma=3, shape=4), 0.01, observed=y)
+    b = midpoints(-0.2, 0.2, 400)
+    each = (stats.norm.pdf(y[:, None], b, 0.01) * stats.t.pdf(b, 4, 0, 3)).sum(axis=1) / 1000
+    with_b, without = each.prod() / 2, stats.norm.pdf(y, 0, 0.01).prod() / 2
+    chance = with_b / (with_b + without)
+    assert_collapsed(model, np.log(with_b + without), {"on": (chance, np.sqrt(chance * (1 - chance)))})
 
 
 def test_a_mixture_with_many_unknowns_is_left_to_another_route():

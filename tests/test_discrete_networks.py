@@ -1,6 +1,7 @@
 """Networks of finite variables, against enumeration of the model's own density and against pgmpy."""
 
 import itertools
+import warnings
 
 import numpy as np
 import pymc as pm
@@ -113,6 +114,13 @@ def logic():
     pm.Bernoulli("y", pt.or_(a, pt.and_(b, 1 - c)), observed=1)
 
 
+def imputed_predictor():
+    with warnings.catch_warnings(action="ignore"):
+        x = pm.Categorical("x", P[0], observed=np.ma.masked_array([1, 0, 0, 1], [0, 1, 1, 0]))
+    pm.Normal("y", x, 1, observed=Y)
+    pm.Normal("nothing", x[1], 1, observed=np.zeros(0))
+
+
 THREE, TWO = range(3), range(2)
 NETWORKS = {
     chain: {"z": THREE},
@@ -126,6 +134,7 @@ NETWORKS = {
     ranges_by_element: {"z": range(4)},
     invalid_in_some_rows: {"z": THREE},
     other_finite_priors: {"n": range(5), "k": range(5), "h": THREE},
+    imputed_predictor: {"x_unobserved": THREE},
     logic: dict.fromkeys("abc", TWO),
 }
 
@@ -252,6 +261,36 @@ def test_variables_with_no_data_below_them_have_marginals_too():
         pm.Binomial("puddles", 3, pt.switch(rain, 0.9, 0.1))
 
     assert_exact(build(write), {"rain": TWO, "puddles": range(4)})
+
+
+def test_very_unlikely_observations_are_not_taken_for_impossible():
+    with pm.Model():
+        pm.Bernoulli("y", logit_p=50 + pm.Bernoulli("z", 0.5), observed=0)
+        assert pmc.solve().marginal("z").mean() == pytest.approx(special.expit(-1))
+
+
+@pytest.mark.parametrize(
+    "dist",
+    [pm.NegativeBinomial.dist(3, 2), pm.Binomial.dist(8, 0.3)],
+    ids=lambda d: d.owner.op.name,
+)
+def test_truncated_priors_are_finite(dist):
+    with pm.Model() as model:
+        pm.Normal("y", pm.Truncated("n", dist, lower=2, upper=6), 1, observed=3)
+    assert_exact(model, {"n": range(9)})
+
+
+def test_joint_tables_take_labelled_elements_and_refuse_other_names():
+    with pm.Model(coords={"day": ["mon", "tue", "wed", "thu"]}) as model:
+        z = pm.DiscreteUniform("z", 1, 2, dims="day")
+        pm.Normal("y", z[1:] - z[:-1], 1, observed=Y[1:])
+    points, log_density = enumerated(model, {"z": [1, 2]})
+    posterior = pmc.solve(model)
+    found = posterior.joint(["z[thu]", "z[mon]"]).sel({"z[thu]": 2, "z[mon]": 1})
+    assert found == pytest.approx(special.softmax(log_density)[(points["z"][:, [3, 0]] == [2, 1]).all(axis=1)].sum())
+    for name in ("z[fri]", "w"):
+        with pytest.raises(KeyError, match=name[-4:-1] or name):
+            posterior.joint([name])
 
 
 def test_a_wide_network_is_refused_with_its_treewidth():

@@ -1,5 +1,8 @@
 """Plans the collapsed route with finite discrete variables summed out."""
 
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from pymc_conjugate.errors import NotConjugateError
@@ -9,16 +12,39 @@ from pymc_conjugate.planning.discrete import finite_latents, require_affordable,
 from pymc_conjugate.planning.route import listed
 from pymc_conjugate.planning.structure import Structure
 
+if TYPE_CHECKING:
+    from pymc_conjugate.planning.finite.network import Network
+    from pymc_conjugate.planning.finite.sites import Sites
+
+FEW_VALUES = 64
+"""Up to this many joint values of the finite latents, the engine searches for the modes at each."""
+
 # A block is integrated out only if the finite latents that it reads have at most this many joint values, or are one.
 _MOST_BLOCK_VALUES = 1 << 14
-# Unless forced: the most unconstrained numbers, and array elements for each evaluation. A sum over many labels can
-# have a mode for each way of matching labels to components, so it gets only as many numbers as a search can cover.
-_LIMITS = (6, 1_000_000)
-_LIMITS_WITH_LABELS = (3, 400_000)
-_MOST_FORCED_WORK = 100_000_000
 
 
-def plan(structure: Structure, *, forced: bool) -> Collapsed:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DiscreteCollapsed(Collapsed):
+    """A collapsed model whose `marginal` is the sum over this network."""
+
+    engine = "discrete_collapsed"
+    network: "Network"
+
+
+def _limits(sites: "Sites", *, forced: bool) -> tuple[int, int]:
+    """The most unconstrained numbers, and the most array elements for each evaluation of their density.
+
+    A sum over many labels can have a mode for each way of matching them to components, so it gets only as many numbers
+    as a blind search covers.
+    """
+    if forced:
+        return MOST_HYPERPARAMETERS, 100_000_000
+    if sites.count(sites.of(sites.numbers)) <= FEW_VALUES:
+        return 6, 1_000_000
+    return (4, 1_000_000) if len(sites.sizes) == 1 else (3, 200_000)
+
+
+def plan(structure: Structure, *, forced: bool) -> DiscreteCollapsed:
     """The collapsed model, or `NotConjugateError` if there is none or, unless forced, if Gibbs should do better."""
     graph, names = structure.graph, finite_latents(structure)
     from pymc_conjugate.planning.finite.network import Network
@@ -35,12 +61,7 @@ def plan(structure: Structure, *, forced: bool) -> Collapsed:
     reasons = {name: reason for name, reason in structure.left_over(chosen).items() if name not in sites.numbers}
     if not reasons:
         raise NotConjugateError(structure.left_over([]))
-    has_labels = not all(is_enumerable(graph.mask(factor)) for factor in graph.factors.values()) or (
-        len(sites.sizes) > 64
-    )
-    most_numbers, most_work = _LIMITS_WITH_LABELS if has_labels else _LIMITS
-    if forced:
-        most_numbers, most_work = MOST_HYPERPARAMETERS, _MOST_FORCED_WORK
+    most_numbers, most_work = _limits(sites, forced=forced)
 
     def require_cheap(work: int) -> None:
         if work > most_work:
@@ -68,7 +89,7 @@ def plan(structure: Structure, *, forced: bool) -> Collapsed:
     marginal = SummedMarginal(network)
     marginal.verify(valid_state(marginal, space, rng), rng)
     integrated = [name for candidate in chosen for name in candidate.names]
-    return Collapsed(
+    return DiscreteCollapsed(
         method="collapsed",
         summary=f"summing out {listed(names)}"
         + f", integrating out {listed(integrated)}" * bool(integrated)
@@ -76,6 +97,7 @@ def plan(structure: Structure, *, forced: bool) -> Collapsed:
         treatments=treatments(network, chosen) | dict.fromkeys(reasons, "sampled from its marginal posterior"),
         reasons=reasons,
         marginal=marginal,
+        network=network,
         space=space,
         work=work,
     )

@@ -34,7 +34,12 @@ def _bounds(graph: ModelGraph, name: str) -> tuple[Variable | int, Variable | in
             return 0, inputs[-1]
         case "DiscreteUniform":
             return prior.params["lower"], prior.params["upper"]
-        case "Truncated" if prior.rv.owner.op.base_rv_op.name in {"poisson", "nbinom", "geometric", "binomial"}:
+        case "Truncated" if prior.rv.owner.op.base_rv_op.name in {
+            "poisson",
+            "negative_binomial",
+            "geometric",
+            "binomial",
+        }:
             # The Op's inputs are the base distribution's, its bounds, and perhaps a generator.
             lower, upper = [x for x in inputs if isinstance(x, pt.TensorVariable)][-2:]
             is_open = not graph.expressions.mask(upper) and np.isinf(graph.expressions.value(upper)).any()
