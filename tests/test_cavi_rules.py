@@ -1,7 +1,6 @@
 """Each rule of CAVI, against the model's own density."""
 
 import numpy as np
-import pytensor
 import pytest
 from helpers import PYTHON, build
 from pymc.model.transform.conditioning import remove_value_transforms
@@ -16,9 +15,9 @@ DRAWS = 600
 
 def log_joint(model, draws):
     model = remove_value_transforms(model)
-    values = [draws[value.name].astype(value.dtype) for value in model.value_vars]
-    function = pytensor.function(model.value_vars, model.logp(), mode=PYTHON)
-    return np.array([function(*point) for point in zip(*values, strict=True)])
+    batches = {value: pt.as_tensor(draws[value.name].astype(value.dtype)) for value in model.value_vars}
+    logp = rewrite_graph(model.logp(), include=("canonicalize",))
+    return vectorize_graph(logp, batches).eval(mode=PYTHON)
 
 
 def log_q(fit, model, draws):

@@ -12,6 +12,7 @@ from pymc_conjugate.numerics import TINY
 _STEPS, _SPACING = np.linspace(-4.2, 4.2, 129, retstep=True)
 _FINE_STEPS = np.linspace(-4.2, 4.2, 1025)
 _MOST_MOVES = 80
+_NEGLIGIBLE = 1e-4
 
 type Reference = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 """From unconstrained points, as (node, element), to the values there and the log density of the reference measure."""
@@ -38,9 +39,13 @@ class Grid(NamedTuple):
 
 
 class FreeForm:
-    """The exponential family with density `reference(x) * exp(coefficients . functions(x))` for each element."""
+    """The exponential family with density `reference(x) * exp(coefficients . functions(x))` for each element.
 
-    def __init__(self, reference: Reference, functions: Functions, start: np.ndarray) -> None:
+    A member with mass at unconstrained points beyond `reach` counts as improper.
+    """
+
+    def __init__(self, reference: Reference, functions: Functions, start: np.ndarray, reach: float) -> None:
+        self._reach = reach
         self._reference, self._functions = reference, functions
         self._grid = self._place(start, np.ones(len(start)), _STEPS)
 
@@ -63,6 +68,8 @@ class FreeForm:
                 break
             is_off = (np.abs(mean - grid.centre) > 2 * grid.scale) | (sd > 2 * grid.scale) | (2 * sd < grid.scale)
             if not is_off.any():
+                if masses[np.abs(grid.points) > self._reach].sum() > _NEGLIGIBLE:
+                    break
                 self._grid = grid
                 return np.einsum("fne,ne->fe", grid.functions, masses), float(log_normaliser.sum()), grid
             # Mass on a single node is only known to lie within the spacing there.

@@ -105,6 +105,11 @@ class Squares:
     def __init__(self, matrix: Matrix, number: Callable[[np.ndarray, np.ndarray], np.ndarray], scale: float) -> None:
         self._dense, self._sparse, self._scale = matrix.dense, matrix.sparse, scale
         width, total = len(matrix.dense), len(matrix.columns)
+        self._merging = None
+        if width > 2 and matrix.sparse is None and (is_level := np.ptp(matrix.dense, axis=1) == 0).sum() > 1:
+            # Columns that are the same in every row, as those of a multivariate mean are, share one column of ones.
+            self._dense = np.concatenate([matrix.dense[~is_level], np.ones_like(matrix.dense[:1])])
+            self._merging = np.column_stack([np.eye(width)[:, ~is_level], is_level * matrix.dense[:, 0]])
         left, right = np.divmod(np.arange(total * width), max(width, 1))
         if (sparse := matrix.sparse) is not None:
             earlier = ramps(np.diff(sparse.indptr)) + 1
@@ -120,6 +125,8 @@ class Squares:
     def rows(self, statistics: np.ndarray) -> np.ndarray:
         dense, sparse, width = self._dense, self._sparse, len(self._dense)
         values, batch = self._scale * statistics[..., self.ids], statistics.shape[:-1]
+        if (merging := self._merging) is not None:
+            values = (merging.T @ values.reshape(*batch, len(merging), len(merging)) @ merging).reshape(*batch, -1)
         mixed = values[..., : width**2].reshape(*batch, width, width) @ dense
         if sparse is None:
             return np.einsum("...cn,cn->...n", mixed, dense)
@@ -132,7 +139,8 @@ class Squares:
 
     def summed(self, weights: np.ndarray) -> np.ndarray:
         weighted = self._dense * weights
-        parts = [(weighted @ self._dense.T).ravel()]
+        gram = weighted @ self._dense.T
+        parts = [(gram if self._merging is None else self._merging @ gram @ self._merging.T).ravel()]
         if self._sparse is not None:
             parts += [2 * (self._sparse.T @ weighted.T).ravel(), weights @ self._pairs]
         return self._scale * np.concatenate(parts)

@@ -2,9 +2,11 @@
 
 import numpy as np
 from pymc.data import MinibatchOp
+from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.model.core import BaseModel
-from pymc.model.transform import remove_minibatched_nodes
+from pymc.model.fgraph import fgraph_from_model, model_from_fgraph
 from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import ancestors
 
 from pymc_conjugate.graph.model import Factor, ModelGraph
@@ -24,11 +26,30 @@ def with_whole_data(model: BaseModel) -> BaseModel:
     # PyMC refuses to copy a model that has initial values.
     bare = object.__new__(type(model))
     vars(bare).update(vars(model), rvs_to_initial_values=dict.fromkeys(model.rvs_to_initial_values))
-    whole = remove_minibatched_nodes(bare)
+    fgraph, _ = fgraph_from_model(bare)
+    rebuilt = FunctionGraph(outputs=_without_minibatches(fgraph), clone=False)
+    rebuilt._coords, rebuilt._dim_lengths = fgraph._coords, fgraph._dim_lengths
+    whole = model_from_fgraph(rebuilt, mutate_fgraph=True)
     for rv, value in model.rvs_to_initial_values.items():
         if value is not None and not isinstance(value, Variable):
             whole.set_initval(whole[rv.name], value)
     return whole
+
+
+def _without_minibatches(fgraph: FunctionGraph) -> list[Variable]:
+    """PyMC's own `remove_minibatched_nodes` leaves the batch's size inside distributions such as mixtures."""
+    new: dict[Variable, Variable] = {}
+    for node in fgraph.toposort():
+        op, inputs = node.op, [new.get(var, var) for var in node.inputs]
+        if isinstance(op, MinibatchOp):
+            new.update(zip(node.outputs, inputs, strict=True))
+        elif inputs != node.inputs and isinstance(op, SymbolicRandomVariable) and op.extended_signature:
+            size = op.size_param(node)
+            rv = op.rebuild_rv(*(new.get(var, var) for var in op.dist_params(node)), size=new.get(size, size))
+            new[node.default_output()] = rv
+        elif inputs != node.inputs:
+            new.update(zip(node.outputs, node.clone_with_new_inputs(inputs, strict=False).outputs, strict=True))
+    return [new.get(var, var) for var in fgraph.outputs]
 
 
 def without_unit_scaling(graph: ModelGraph) -> ModelGraph:

@@ -58,6 +58,10 @@ def _stacked(parts: list[Powers]) -> Powers:
     return Powers(np.concatenate(coefficients), scipy.sparse.vstack(exponents, format="csr"))
 
 
+def _is_running_product(var: Variable) -> bool:
+    return ops.op_name(var) == "CumOp" and var.owner.op.mode == "mul" and var.type.ndim == 1
+
+
 class OpenDesign(Design):
     """A design that takes apart even the smallest sums of other unknowns, since a sum is no monomial."""
 
@@ -132,7 +136,7 @@ class Monomials(Features):
             inputs = expressions.inputs(var)
             if inputs and (moved := ops.moved_inputs(var)):
                 return [inputs[i] for i in moved]
-            return inputs if ops.is_elementwise(var) else []
+            return inputs if ops.is_elementwise(var) or _is_running_product(var) else []
 
         for var in postorder([output], sources):
             if var not in traced:
@@ -162,6 +166,9 @@ class Monomials(Features):
                 return None
             numbers = dict(zip(moved, ops.number_elements(shapes), strict=True))
             return _stacked(parts).take(move_arrays(expressions, var, numbers).ravel())
+        if _is_running_product(var):
+            so_far = scipy.sparse.csr_array(np.tri(len(parts[0].coefficient)))
+            return Powers(np.cumprod(parts[0].coefficient), so_far @ parts[0].exponents)
         shape = expressions.shape(var)
         parts = [
             part if own == shape else part.take(np.broadcast_to(ops.number_elements([own])[0], shape).ravel())

@@ -11,6 +11,8 @@ from pymc_conjugate.planning.variational.local import Batch
 from pymc_conjugate.planning.variational.objective import Objective, chunks
 
 _MEMORY = 6
+_LEAP_EVERY = 8
+_LONGEST_STRIDE = 16.0
 # A plain sweep cannot lower the ELBO, except through the error of a quadrature grid that has moved.
 _QUADRATURE_ERROR = 0.02
 
@@ -102,6 +104,16 @@ def _extrapolated(history: list[tuple[Point, Point]]) -> Point:
     return Point(*np.split(ends[-1] - weights @ np.diff(ends, axis=0), [len(history[-1][1].totals)]))
 
 
+def _leap(objective: Objective, batches: Callable[[], Batches], anchor: Point, now: Point, stride: float) -> Sweep:
+    """Carry on along the recent drift, and settle. Mixing seeks a fixed point, so it is no help in leaving a saddle."""
+    found = sweep(
+        objective, batches(), Point(*(new + stride * (new - old) for old, new in zip(anchor, now, strict=True)))
+    )
+    for _ in range(2):
+        found = sweep(objective, batches(), found.point) if np.isfinite(found.elbo) else found
+    return found
+
+
 def climb(
     objective: Objective,
     batches: Callable[[], Batches],
@@ -115,6 +127,7 @@ def climb(
     """Sweep until two sweeps in a row gain less than `tolerance`. Sweeps that would lose are thrown away."""
     last = require_finite(sweep(objective, batches(), point))
     elbo, history, level, wait, failures = [last.elbo], list[tuple[Point, Point]](), 0, 0, 0
+    anchor, stride = None, 1.0
     on_step(last.elbo)
     while len(elbo) < max_iter and level < 2 and not is_hopeless(elbo):
         is_plain = len(history) < 2 or wait > 0
@@ -130,6 +143,13 @@ def climb(
         failures *= is_plain
         history = [*history[1 - _MEMORY :], (point, found.point)]
         level = level + 1 if gain < tolerance + found.noise else 0
+        if len(elbo) % _LEAP_EVERY == 0:
+            leap = _leap(objective, batches, anchor, found.point, stride) if anchor else found
+            anchor = found.point
+            if leap.elbo > found.elbo:
+                found, history, level, stride = leap, [], 0, min(2 * stride, _LONGEST_STRIDE)
+            elif leap is not found:
+                stride = max(stride / 2, 0.5)
         last = found
         elbo.append(last.elbo)
         on_step(last.elbo)

@@ -76,6 +76,7 @@ class MeanField:
             state[name] = labels.reshape(size, *self._graph.shape(name))
         return draw_forward(self._graph, self._forward, state, size, rng)
 
+    @np.errstate(all="ignore")
     def probabilities(self, local: Local) -> np.ndarray:
         """The labels' probabilities as (value, label)."""
         parts = []
@@ -90,6 +91,7 @@ class MeanField:
         step = self.objective.step
         return self.q.statistics if step is self.q.step else step(*self.q.given).statistics
 
+    @np.errstate(all="ignore")
     def log_weights(self, size: int, rng: np.random.Generator) -> np.ndarray:
         """With the local variables integrated out, and from at most 1,000 draws.
 
@@ -105,13 +107,12 @@ class MeanField:
         size = int(min(size, np.clip(_WEIGHT_WORK / step.work, 100, _MOST_WEIGHTS / (1 + bool(slacks)))))
         state, coordinates, log_gaussian = self.draw_globals(size, rng)
         found = self.last.elbo - self.q.own - log_gaussian
-        with np.errstate(all="ignore"):
-            for part in slices(size, _CACHE_ELEMENTS / (step.work / 3 + 3 * _SLACK_ROWS * len(slacks))):
-                points, moments = step.at(coordinates[:, part], select(state, part))
-                found[part] += (points - statistics) @ totals + sum(scale * slack(points) for slack, scale in slacks)
-                for name, fitted in self.q.marginals.items():
-                    own = moments[self.q.step.turns[name].ids]
-                    found[part] += fitted.log_normaliser - np.tensordot(fitted.coefficients, own, 2)
+        for part in slices(size, _CACHE_ELEMENTS / (step.work / 3 + 3 * _SLACK_ROWS * len(slacks))):
+            points, moments = step.at(coordinates[:, part], select(state, part))
+            found[part] += (points - statistics) @ totals + sum(scale * slack(points) for slack, scale in slacks)
+            for name, fitted in self.q.marginals.items():
+                own = moments[self.q.step.turns[name].ids]
+                found[part] += fitted.log_normaliser - np.tensordot(fitted.coefficients, own, 2)
         return found
 
     @cached_property

@@ -68,26 +68,29 @@ def best_start(objective: Objective, rng: np.random.Generator, starts: int, on_s
         point = _point(objective, pilot, {})
     is_whole = all(sample.scale == 1 for sample in pilot)
     has_labels = any(sample.local.label for sample in pilot)
-    if is_whole and not has_labels:
-        return point
+    if has_labels:
+        points = [_point(objective, pilot, guess) for guess in _guesses(objective, pilot, starts, rng)]
+    else:
+        points = [point._replace(moments=moments) for moments in objective.step.scale_starts()[:starts]]
+    if is_whole and len(points) == 1:
+        return points[0]
     batches = [(sample.batch, sample.scale) for sample in pilot]
-
-    guesses = _guesses(objective, pilot, starts, rng) if has_labels else iter([{}])
-    sweeps, tolerance, patience = (200, 1e-6, 1000) if is_whole else (60, 1e-5, 20)
+    sweeps, tolerance, patience = (200, 1e-6, 1000) if is_whole and has_labels else (60, 1e-5, 20)
     best, goal, errors = None, (False, -np.inf), []
 
     def is_hopeless(elbo: list[float]) -> bool:
         return goal[0] and len(elbo) > 3 and elbo[-1] + patience * (elbo[-1] - elbo[-4]) / 3 < goal[1]
 
-    for guess in guesses:
+    for point in points:
         limits = {"max_iter": sweeps, "tolerance": tolerance * objective.rows, "is_hopeless": is_hopeless}
         try:
-            found = climb(objective, lambda: batches, _point(objective, pilot, guess), on_step=on_step, **limits)
+            found = climb(objective, lambda: batches, point, on_step=on_step, **limits)
         except NotConjugateError as error:
             errors.append(error)
             continue
         if (score := (_is_in_order(objective, found), found.last.elbo)) > goal:
-            best, goal = found.last.point, score
+            # On the whole data the winner runs again, which gives its ELBO a history.
+            best, goal = point if is_whole else found.last.point, score
     if best is None:
         raise errors[0]
     return best

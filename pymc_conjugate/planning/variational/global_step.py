@@ -18,6 +18,7 @@ from pymc_conjugate.planning.variational.statistics import Statistics
 
 # Elements of one latent that multiply each other must be updated one at a time.
 _MOST_COUPLED = 256
+_SMALL_SCALE = 1e-3
 
 
 class Gaussian(NamedTuple):
@@ -95,9 +96,28 @@ class GlobalStep:
         self.turns = {
             name: self._turn(supports[name], functions, statistics) for name, functions in statistics.moments.items()
         }
+        self._scales = [name for name, support in supports.items() if support.is_scale]
         self.start = np.ones(statistics.moment_count)
         for turn in self.turns.values():
             self.start[turn.ids] = np.reshape(turn.marginal.at(turn.marginal.start), turn.ids.shape)
+
+    def scale_starts(self) -> list[np.ndarray]:
+        """Moments to start from: at the priors' peaks, with all scales 1, and with all those that divide small.
+
+        Scales that start far apart can settle where the data are all put down to the larger one.
+        """
+        found = [self.start]
+        for small in (1.0, _SMALL_SCALE) if self._basis.size > 1 else ():
+            moments = self.start.copy()
+            for turn in (self.turns[name] for name in self._scales):
+                divides = any(power < 0 for _, power in turn.marginal.functions)
+                values = np.full((1, turn.ids.shape[1]), small if divides else 1.0)
+                moments[turn.ids] = np.reshape(turn.marginal.at(values), turn.ids.shape)
+            if not any(
+                np.allclose(moments, earlier, 2, 1) and np.allclose(earlier, moments, 2, 1) for earlier in found
+            ):
+                found.append(moments)
+        return found
 
     def _turn(self, support: Support, functions: Mapping, statistics: Statistics) -> _Turn:
         ids = np.array(list(functions.values()), dtype=np.intp)[:, None] + np.arange(support.size)

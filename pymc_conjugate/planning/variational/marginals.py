@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
+from pymc.logprob.transforms import LogTransform
 
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.families.base import Family
@@ -64,6 +65,8 @@ class Support:
             if expressions.mask(*outputs) != expressions.mask(free):
                 raise NotConjugateError({name: "its bounds depend on another variable"})
             self._backward = Program(expressions, outputs)
+        self.is_transformed = self._backward is not None
+        self.is_scale = type(latent.transform) is LogTransform
         self._densities: tuple[Program, Callable] | None = None
 
     def is_positive(self) -> bool:
@@ -125,7 +128,7 @@ class Free:
         # A flat prior has no peak, and a start at exactly zero would leave a multiplier at a saddle point.
         centre = np.where((best > 0) & (best < 80), scan[best, 0], 0.0) + 0.1
         self.start = support(centre[None])[0]
-        self._form = FreeForm(support, self.at, centre)
+        self._form = FreeForm(support, self.at, centre, 2 * _FARTHEST / 3 if support.is_transformed else np.inf)
 
     def fit(self, coefficients: np.ndarray) -> Fitted:
         """The factor that these coefficients of the functions give."""

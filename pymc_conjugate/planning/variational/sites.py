@@ -44,8 +44,14 @@ def constant(values: np.ndarray | float) -> Picked:
     return Picked(_ONE, _ONE, np.maximum(values, IMPOSSIBLE))
 
 
+def _distinct(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct features and each row's place among them, which is left out if they are all one."""
+    features = np.atleast_1d(features)
+    return (features[:1], _ONE) if features.min() == features.max() else compact(features)
+
+
 def _picked(number: Callable[[np.ndarray], np.ndarray], feature: np.ndarray, coefficient: np.ndarray | float) -> Picked:
-    used, place = compact(np.atleast_1d(feature))
+    used, place = _distinct(feature)
     return Picked(number(used), place, coefficient)
 
 
@@ -119,7 +125,7 @@ class Sites:
             if self.basis.matrix is not None:
                 terms = terms.through(self.basis.matrix)
             row, position = np.divmod(terms.row, width) if width > 1 else (terms.row, _ONE)
-            groups, group = compact(np.atleast_1d(group))
+            groups, group = _distinct(group)
             fields = [terms.element, terms.feature, group[row] if len(groups) > 1 else _ONE, position]
             first, column = distinct_rows(terms.element, *(field for field in fields[1:] if field.any()))
             coordinate, feature, group, position = (np.broadcast_to(field, row.shape)[first] for field in fields)

@@ -1,0 +1,107 @@
+"""SVI reaches the optimum of CAVI, in memory that does not grow with the data."""
+
+import tracemalloc
+
+import numpy as np
+import pymc as pm
+import pytest
+from helpers import build
+from variational_models import MODELS
+
+import pymc_conjugate as pmc
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*poor approximation", "error::pymc_conjugate.errors.DerivationWarning")
+QUIET = {"random_seed": 1, "progressbar": False}
+ROWS = 24_000
+rng = np.random.default_rng(0)
+X, GROUP = rng.normal(size=(ROWS, 2)), np.sort(rng.integers(20, size=ROWS))
+SIGNAL = X @ [1.0, -0.5] + np.linspace(-1, 1, 20)[GROUP]
+
+
+def humps(size):
+    return np.random.default_rng(1).normal(np.where(np.arange(size) < 0.3 * size, -2.0, 2.0))
+
+
+def mixture(y, **keywords):
+    mu = pm.Normal("mu", 0, 5, shape=2, transform=pm.distributions.transforms.ordered, initval=[-1, 1])
+    pm.NormalMixture("y", pm.Dirichlet("w", np.ones(2)), mu, pm.HalfNormal("sigma"), observed=y, **keywords)
+
+
+def predictor(x, group):
+    return x @ pm.Normal("b", shape=2) + pm.Normal("a", 0, pm.HalfNormal("tau"), shape=20)[group]
+
+
+def logistic(x, group, y, **keywords):
+    pm.Bernoulli("y", logit_p=predictor(x, group), observed=y, **keywords)
+
+
+def linear(x, group, y, **keywords):
+    pm.Normal("y", predictor(x, group), pm.HalfNormal("sigma"), observed=y, **keywords)
+
+
+CASES = [
+    (mixture, [humps(ROWS)]),
+    (logistic, [X, GROUP, rng.logistic(SIGNAL) > 0]),
+    (linear, [X, GROUP, rng.normal(SIGNAL)]),
+]
+
+
+def assert_same_fit(found, wanted):
+    assert found.method == "svi"
+    assert found.converged
+    assert found.elbo[-1] == pytest.approx(wanted.elbo[-1], abs=0.01)
+    found, wanted = found.summary(), wanted.summary()
+    assert np.all(np.abs(found["mean"] - wanted["mean"]) < 0.1 * wanted["sd"])
+    assert found["sd"].values == pytest.approx(wanted["sd"].values, rel=0.01)
+
+
+@pytest.mark.parametrize(("write", "data"), CASES)
+def test_both_ways_of_asking_reach_the_optimum_of_cavi(write, data):
+    def minibatched():
+        batches = pm.Minibatch(*data, batch_size=100)
+        write(*(batches if len(data) > 1 else [batches]), total_size=ROWS)
+
+    model = build(lambda: write(*data))
+    cavi = pmc.fit("cavi", model=model, **QUIET)
+    assert_same_fit(pmc.fit(model=model, batch_size=256, **QUIET), cavi)
+    automatic = pmc.fit(model=build(minibatched), **QUIET)
+    assert_same_fit(automatic, cavi)
+    assert automatic.sample(5).observed_data["y"].shape == (ROWS,)
+
+
+def test_small_data_with_labels_gives_the_fit_of_cavi():
+    model = build(MODELS["labels"])
+    assert_same_fit(pmc.fit("svi", model=model, **QUIET), pmc.fit("cavi", model=model, **QUIET))
+
+
+def test_rows_that_the_first_batches_missed_are_counted():
+    group = np.where(np.arange(ROWS) % 3000 == 7, 1 + np.arange(ROWS) // 3000, 0)
+    model = build(lambda: logistic(X, group, CASES[1][1][2]))
+    assert_same_fit(pmc.fit("svi", model=model, **QUIET), pmc.fit("cavi", model=model, **QUIET))
+
+
+def test_a_total_size_that_reweights_the_data_is_refused():
+    model = build(lambda: mixture(pm.Minibatch(humps(100), batch_size=10), total_size=1000))
+    with pytest.raises(pmc.NotConjugateError):
+        pmc.fit("svi", model=model, **QUIET)
+
+
+def test_large_data_takes_little_memory_and_says_how_far_it_may_be_off():
+    y = humps(2_000_000)
+    model = build(lambda: mixture(y))
+    cavi = pmc.fit("cavi", model=model, **QUIET)
+    tracemalloc.start()
+    with pytest.warns(UserWarning, match="svi stopped early") as caught:
+        svi = pmc.fit("svi", model=model, **QUIET)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < y.nbytes / 2
+    assert svi.elbo[-1] == pytest.approx(cavi.elbo[-1], rel=1e-3)
+    stated = float(str(caught[0].message).split("about ")[1].split()[0])
+    assert np.all(np.abs(svi.summary()["mean"] - cavi.summary()["mean"]) < 4.5 * stated * cavi.summary()["sd"])
+
+
+def test_compare_methods_takes_both():
+    comparison = pmc.compare_methods(build(MODELS["pumps"]), ["cavi", "svi", "collapsed"], **QUIET)
+    assert comparison.reference == "collapsed"
+    assert comparison.table.loc[["cavi", "svi"], "mean_error"].max() < 0.1
