@@ -159,6 +159,8 @@ def test_finite_and_mixture():
     finite = Finite([[0.2, 0.0, 0.8], [0.0, 1.0, 0.0]], start=3)
     assert finite.pmf(5) == pytest.approx([0.8, 0])
     assert finite.ppf([[0], [0.5]]).tolist() == [[3, 4], [5, 4]]
+    smooth = Mixture([0.25, 0.75], stats.gamma(np.array([[1.0, 2], [50, 2]])))
+    assert smooth.cdf(smooth.ppf([[0.1], [0.9]])) == pytest.approx(np.array([[0.1, 0.1], [0.9, 0.9]]))
     mixture = Mixture([0.25, 0.75], stats.poisson(np.array([[1.0, 2], [5, 2]])))
     grid = np.arange(60)
     mass = mixture.pmf(grid[:, None])

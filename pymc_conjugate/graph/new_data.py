@@ -17,7 +17,8 @@ from pymc_conjugate.graph import distributions, ops
 from pymc_conjugate.graph.expressions import Expressions
 from pymc_conjugate.graph.model import Factor, ModelGraph
 
-_EVENT_AXES = {"Categorical": {"p": 1}, "Multinomial": {"p": 1}, "MvNormal": {"mu": 1, "cov": 2}}
+EVENT_AXES = {"Categorical": {"p": 1}, "Multinomial": {"p": 1}, "MvNormal": {"mu": 1, "cov": 2}}
+"""How many trailing axes of a parameter belong to one row."""
 
 
 def observed_factors(graph: ModelGraph) -> dict[str, Factor]:
@@ -54,17 +55,19 @@ def unknown_name(name: object, known: Mapping[str, Variable]) -> BadInputError:
     return BadInputError(f"{name!r} is neither a pm.Data nor an observed variable; the model has {', '.join(known)}.")
 
 
+def as_array(name: str, values: Any) -> np.ndarray:
+    """Values as an array, without a copy where they are one."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise BadInputError(f"{name} has masked values; leave those rows out.")
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise BadInputError(f"{name} has rows of unequal lengths.") from None
+
+
 def as_numbers(name: str, values: Any, *, whole: bool) -> np.ndarray:
-    """Values as an array of finite numbers; as integers if `whole`."""
-    if type(values) is not np.ndarray:
-        if np.ma.is_masked(values):
-            raise BadInputError(f"{name} has masked values; leave those rows out.")
-        try:
-            values = np.asarray(values)
-        except ValueError:
-            raise BadInputError(f"{name} has rows of unequal lengths.") from None
-    if values.dtype.kind == "i":
-        return values if whole else values.astype(float)
+    """Values as an array of finite numbers; as 64-bit integers if `whole`."""
+    values = as_array(name, values)
     if values.dtype.kind == "O" and pd.isna(values).any():
         raise BadInputError(f"{name} has missing values; leave those rows out.")
     if values.dtype.kind == "O" and not any(isinstance(value, str | bytes) for value in values.flat):
@@ -97,8 +100,8 @@ def with_data(graph: ModelGraph, data: Mapping[str, Any], fixed: Mapping[str, op
             if model.dim_lengths.get(dim) in values:
                 values[model.dim_lengths[dim]] = np.array(length)
     expressions = Expressions()
-    for name, latent in graph.latents.items():
-        expressions.add_unknown(name, latent.var, fixed.get(name))
+    for rv in model.free_RVs:
+        expressions.add_unknown(rv.name, rv, fixed.get(rv.name))
     for rv in model.observed_RVs:
         expressions.add_alias(rv, model.rvs_to_values[rv])
     for var, value in values.items():
@@ -109,7 +112,7 @@ def with_data(graph: ModelGraph, data: Mapping[str, Any], fixed: Mapping[str, op
 def unobserved(expressions: Expressions, factor: Factor, shape: ops.Shape | None = None) -> Factor:
     """The factor at a value that has only a shape: by default the least that its parameters broadcast to."""
     if shape is None:
-        axes, shapes = _EVENT_AXES.get(factor.kind, {}), []
+        axes, shapes = EVENT_AXES.get(factor.kind, {}), []
         for slot, param in factor.params.items():
             own = expressions.shape(param)[: param.type.ndim - axes.get(slot, 0)]
             padding = next((i for i in range(len(own)) if param.type.shape[i] != 1), len(own))

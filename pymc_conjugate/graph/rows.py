@@ -5,8 +5,7 @@ reached with the same labels on every path is only ever read row by row.
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from pytensor.compile.sharedvalue import SharedVariable
@@ -24,60 +23,78 @@ _RESHAPES = frozenset({"Reshape", "JoinDims", "SplitDims"})
 _MATRIX_FUNCTIONS = frozenset({"Cholesky", "MatrixInverse"})
 _WORDS = {
     **dict.fromkeys(("Shape", "Shape_i"), "its length"),
-    "Sum": "a sum or mean over rows",
+    "Sum": "a sum or mean",
     "Subtensor": "a slice, such as a lag",
 }
 
 
-@dataclass
-class RowUse:
-    """How some expressions read their data, constants and latents.
-
-    Attributes
-    ----------
-    leaves
-        The labels with which each is reached, each with the last operation on the way that mixed entries.
-    """
-
-    leaves: dict[Variable, dict[Labels, str]] = field(default_factory=dict)
-
-    def mixing(self, var: Variable, *, strict: bool) -> str | None:
-        """The operation that mixes rows of some data, if any does. If `strict`, mixing within a row counts too."""
-        uses = self.leaves.get(var, {})
-        for labels, operation in uses.items():
-            if (None in labels and (strict or 0 not in labels)) or (not labels and operation == _WORDS["Shape"]):
-                return operation
-        if len(uses) > 1:
-            return next((operation for labels, operation in uses.items() if None in labels), "a transposition")
-        return None
+type Uses = dict[Labels, str]
+"""The labels with which an expression is reached, each with the operation that mixed its entries on the way."""
 
 
-def trace_rows(expressions: Expressions, roots: Mapping[Variable, Labels], given: Collection[Variable]) -> RowUse:
-    """Pass the roots' labels down to the `given` expressions and the graph's other leaves."""
-    use, seen = RowUse(), set()
-    stack = [(expressions.resolve(var), labels, "") for var, labels in roots.items()]
+def mixing(uses: Uses, *, strict: bool) -> str | None:
+    """The operation that mixes the rows of some data, if any does. If `strict`, mixing within a row counts too."""
+    mixed = [operation for labels, operation in uses.items() if None in labels and (strict or 0 not in labels)]
+    if not mixed and len(uses) > 1:
+        mixed = [operation for labels, operation in uses.items() if None in labels] or ["a transposition"]
+    return mixed[0] if mixed else None
+
+
+def trace_rows(expressions: Expressions, roots: Iterable[tuple[Variable, Labels]]) -> dict[Variable, Uses]:
+    """Pass the roots' labels down. Returns the graph's leaves, and the nodes that some label cannot pass."""
+    found: dict[Variable, Uses] = {}
+    stack, seen = [(expressions.resolve(var), labels, "") for var, labels in roots], set()
     while stack:
-        var, labels, operation = stack.pop()
-        if (var, labels) in seen:
+        if (visit := stack.pop()) in seen or _is_width(expressions, visit[0]):
             continue
-        seen.add((var, labels))
-        inputs = [] if var in given else expressions.inputs(var)
+        seen.add(visit)
+        var, labels, operation = visit
+        inputs, name = expressions.inputs(var), ops.op_name(var)
         passed = dict(_rule(expressions, var, labels)) if inputs else {}
-        # Whatever no rule looks into is a table that was fixed when the model was built.
-        if not inputs or not set(labels) - {None} <= {label for own in passed.values() if own for label in own}:
-            use.leaves.setdefault(var, {})[labels] = operation
+        onward = {label for own in passed.values() if own for label in own}
+        stopped = tuple(None if label in onward else label for label in labels)
+        if not inputs or set(stopped) - {None}:
+            uses = found.setdefault(var, {})
+            # A mean reads both the sum and the length, of which the sum says more.
+            uses[stopped] = uses.get(stopped, operation) if operation == _WORDS["Shape"] else operation
         for position, source in enumerate(inputs):
-            own = passed.get(position, (None,) * getattr(source.type, "ndim", 0))
-            if own is not None:
-                is_mixed = own.count(None) > labels.count(None) or (None in own and set(labels) - set(own))
-                name = _WORDS.get(ops.op_name(var)) or ops.describe(var)
-                is_first = is_mixed and (0 in labels or not operation)
-                stack.append((source, own, name if is_first else operation))
-    return use
+            if (own := passed.get(position, (None,) * getattr(source.type, "ndim", 0))) is not None:
+                is_mixing = own.count(None) > labels.count(None) or name.startswith("Shape")
+                is_cause = is_mixing and name != "DimShuffle" and (not operation or 0 not in own)
+                stack.append((source, own, (_WORDS.get(name) or ops.describe(var)) if is_cause else operation))
+    return found
+
+
+def _is_width(expressions: Expressions, var: Variable) -> bool:
+    """Whether `var` is the length of an axis other than the first, which new rows leave as it is."""
+    if ops.op_name(var) == "Shape_i":
+        return var.owner.op.i > 0
+    if ops.op_name(var) != "Subtensor" or var.type.ndim:
+        return False
+    shape, axis = expressions.inputs(var)[:2]
+    return ops.op_name(shape) == "Shape" and bool(expressions.value(axis) % expressions.size(shape))
+
+
+def read_by(expressions: Expressions, roots: Iterable[Variable]) -> set[Variable]:
+    """Everything whose values or number of rows the roots depend on."""
+
+    def inputs(var: Variable) -> list[Variable]:
+        return [] if _is_width(expressions, var) else expressions.inputs(var)
+
+    return set(postorder(map(expressions.resolve, roots), inputs))
+
+
+def exponents(expressions: Expressions, roots: Iterable[Variable]) -> list[Variable]:
+    """The powers to which unknowns are raised below the roots."""
+    powers = (var for var in read_by(expressions, roots) if ops.op_name(var) == "Pow")
+    return [var.owner.inputs[1] for var in powers if expressions.mask(var.owner.inputs[0])]
 
 
 def _rule(expressions: Expressions, var: Variable, labels: Labels) -> Iterator[tuple[int, Labels | None]]:
-    """The labels of some of a node's inputs; None for one that only gives a shape. Other inputs are mixed."""
+    """The labels of some of a node's inputs; None for one that only gives a shape. Other inputs are mixed.
+
+    Position -1 takes the labels of axes that the node itself makes by broadcasting.
+    """
     name, op, inputs = ops.op_name(var), var.owner.op, expressions.inputs(var)
     ndim = getattr(inputs[0].type, "ndim", 0)
     if name == "Second":
@@ -123,7 +140,7 @@ def _keeps_rows(expressions: Expressions, var: Variable) -> bool:
 
 
 def lookups(expressions: Expressions, roots: Sequence[Variable]) -> Iterator[tuple[Variable, Variable, int]]:
-    """The indices below the roots that are data, inner ones first, each with the table and the axis that it picks on."""
+    """The indices below the roots that are data, inner ones first, each with its table and axis."""
     for var in postorder(map(expressions.resolve, roots), expressions.value_inputs):
         if ops.op_name(var) in ops.INDEXING and not expressions.unknown(var):
             table, *indices = expressions.inputs(var)

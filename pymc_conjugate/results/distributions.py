@@ -20,6 +20,12 @@ def _in_order(bits: np.ndarray) -> np.ndarray:
     return np.where(bits < 0, _SIGN_BIT - bits, bits)
 
 
+def is_discrete(distribution: Any) -> bool:
+    """Whether a frozen distribution takes whole values."""
+    inner = getattr(distribution, "components", distribution)
+    return hasattr(getattr(inner, "dist", inner), "logpmf")
+
+
 class Distribution:
     """A subclass gives `logpdf` (or `logpmf`), `cdf`, `mean` and `var`; the rest follows from those."""
 
@@ -137,6 +143,23 @@ class Mixture(Distribution):
 
     def cdf(self, x: ArrayLike) -> np.ndarray:
         return self._average(self.components.cdf(self._spread(x))) / self.weights.sum(axis=0)
+
+    def ppf(self, q: ArrayLike) -> np.ndarray:
+        """For continuous components, a root finder needs far fewer passes over them than bisection."""
+        from scipy.optimize import elementwise
+
+        q, mean, sd = np.broadcast_arrays(np.asarray(q, dtype=float), self.mean(), self.std())
+        if is_discrete(self) or not np.all((q > 0) & (q < 1) & np.isfinite(sd) & (sd > 1e-9 * np.abs(mean))):
+            return super().ppf(q)
+
+        def excess(x: np.ndarray, places: np.ndarray) -> np.ndarray:
+            at = mean.copy()
+            at.flat[places] = x
+            return np.take(self.cdf(at) - q, places)
+
+        # Chebyshev's inequality gives the bracket.
+        bracket = mean - sd / np.sqrt(q), mean + sd / np.sqrt(1 - q)
+        return elementwise.find_root(excess, bracket, args=(np.arange(q.size).reshape(q.shape),)).x
 
     def support(self) -> tuple[np.ndarray, np.ndarray]:
         low, high = (np.broadcast_arrays(end, self.weights)[0] for end in self.components.support())

@@ -87,7 +87,7 @@ class Answers:
         return families if len(families) == len(names) else None
 
     def child(self, factor: Factor, graph: ModelGraph, *, elementwise: bool) -> Any:
-        """The distribution of a factor's value, of which only the shape is read. A vector's entries if `elementwise`."""
+        """The distribution of a factor's value, of which only the shape is read; entrywise if `elementwise`."""
         expressions = graph.expressions
         if families := self._families(expressions.names(expressions.mask(*factor.params.values()))):
             return child_distribution(graph, factor, families, elementwise=elementwise)

@@ -172,14 +172,35 @@ class LinearForms:
             for i, j in np.ndindex(width, width):
                 found[:, i, j] += (noise[i::width] * noise[j::width]).sum(axis=1)
         for gaussian, forms in self._forms:
-            if width == 1 and np.diff(forms.indptr).max(initial=0) <= 1 and not gaussian.block.layout.running_sums:
-                found[:, 0, 0] += (forms * forms) @ np.concatenate([*map(np.ravel, gaussian.variance().values()), [0]])
+            if width == 1 and np.diff(forms.indptr).max(initial=0) <= 1:
+                found[:, 0, 0] += (forms * forms) @ gaussian.element_variances()[:, 0]
                 continue
             for part in slices(count, _DENSE_ELEMENTS / (width * forms.shape[1])):
                 white = gaussian.whitened(forms[part.start * width : part.stop * width])
                 white = white.T.reshape(part.stop - part.start, width, -1)
                 found[part] += white @ white.mT
         return found
+
+    def are_independent(self, width: int) -> bool:
+        """Whether no two rows in a run of `width` share a source, a scale, or a chain of precisions."""
+        if self._compound is not None and self._compound.block.is_matrix:
+            return False
+        count, scaled = len(self.mean), np.flatnonzero(self._owner >= 0)
+        touched = [(scaled, self._owner[scaled]), *(noise.nonzero() for noise in self._noises)]
+        for gaussian, forms in self._forms:
+            quadratic, basis = gaussian.block.quadratic, gaussian.block.basis
+            inner = quadratic.i < basis.size - 1
+            links = scipy.sparse.coo_array(
+                (np.ones(inner.sum()), (quadratic.i[inner], quadratic.j[inner])), (basis.size,) * 2
+            )
+            _, component = scipy.sparse.csgraph.connected_components(links, directed=False)
+            rows, coordinates = (forms @ basis.as_matrix())[:, :-1].nonzero()
+            touched.append((rows, component[coordinates]))
+        for rows, sources in touched:
+            source, row = np.divmod(np.unique(sources.astype(np.int64) * count + rows), count)
+            if np.any((np.diff(source) == 0) & (np.diff(row // width) == 0)):
+                return False
+        return True
 
     def elementwise(self) -> Any:
         """Each row's distribution."""

@@ -1,28 +1,48 @@
 """A posterior in closed form."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import accumulate
+from os import PathLike
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
 
-from pymc_conjugate.engines.options import Options
+from pymc_conjugate.engines.options import Options, engine_of
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.density import require_normalised
 from pymc_conjugate.graph.model import ModelGraph
+from pymc_conjugate.planning.closed_form import ClosedForm
+from pymc_conjugate.planning.forward import draw_forward
 from pymc_conjugate.planning.planner import Planner
 from pymc_conjugate.results.completion import needed_latents, run_route
 from pymc_conjugate.results.tree import Labels
 from pymc_conjugate.text import printable
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from pymc_conjugate.planning.streaming.batches import Data, Seen
+    from pymc_conjugate.planning.streaming.stream import Stream
     from pymc_conjugate.results.questions import Questions
 
 _MOST_SHOWN = 20
+_TEMPLATES: WeakKeyDictionary[Planner, dict[str, xr.DataArray]] = WeakKeyDictionary()
+
+
+def _templates(planner: Planner) -> dict[str, xr.DataArray]:
+    """A labelled array for each latent. Labelling afresh would take longer than an update and a draw together."""
+    if planner not in _TEMPLATES:
+        graph, labels = planner.graph, Labels(planner.graph)
+        _TEMPLATES[planner] = {
+            name: labels.array(name, np.broadcast_to(0, graph.shape(name))) for name in graph.latents
+        }
+    return _TEMPLATES[planner]
 
 
 def summarise(marginals: Mapping[str, Any], graph: ModelGraph, ci_prob: float = 0.89) -> pd.DataFrame:
@@ -58,6 +78,26 @@ class Posterior:
     def __init__(self, planner: Planner, route: Any) -> None:
         self._planner = planner
         self._route = route
+        self._seen: Seen | None = None
+
+    @classmethod
+    def _of(cls, planner: Planner, stream: "Stream", seen: "Seen") -> "Posterior":
+        """The posterior that has also seen some statistics. It is solved when it is first asked about."""
+        posterior = cls.__new__(cls)
+        posterior._planner, posterior._stream, posterior._seen = planner, stream, seen
+        return posterior
+
+    @cached_property
+    def _route(self) -> Any:
+        return self._stream.route(self._seen or {})
+
+    @cached_property
+    def _stream(self) -> "Stream":
+        from pymc_conjugate.planning.streaming.stream import Stream
+
+        if not isinstance(self._route, ClosedForm):
+            raise NotConjugateError("A posterior with discrete unknowns cannot be updated or saved; solve it again.")
+        return Stream(self._planner, self._route)
 
     @cached_property
     def _questions(self) -> "Questions":
@@ -111,8 +151,7 @@ class Posterior:
         ('Beta', 5.0)
         """
         family, found = self._questions.params(name)
-        graph = self._planner.graph
-        like = Labels(graph).array(name, np.broadcast_to(0, graph.shape(name)))
+        like = _templates(self._planner)[name]
         seconds = {f"{dim}_bis": like[dim].values for dim in like.dims}
         variables = {
             key: ((*like.dims, *(seconds if extra is None else extra))[: np.ndim(values)], np.array(values))
@@ -221,7 +260,8 @@ class Posterior:
             raise ValueError(f"draws and chains must be at least 1, not {draws} and {chains}.")
         wanted = needed_latents(self._planner, var_names, draws * chains)
         options = Options(draws, chains, get_random_generator(random_seed), wanted)
-        return run_route(self._planner, self._route, options, var_names)[0]
+        tree = run_route(self._planner, self._route, options, var_names)[0]
+        return tree if self._seen is None else tree.drop_nodes(["observed_data", "constant_data"], errors="ignore")
 
     def predictive(self, name: str, data: Mapping[str, Any] | None = None, *, trials: Any = None) -> Any:
         """The distribution of a new value of an observed variable.
@@ -253,6 +293,194 @@ class Posterior:
         5.0
         """
         return self._questions.predictive(name, data, trials)
+
+    def update(self, data: "Data") -> "Posterior":
+        """The posterior that has also seen new rows. Only their statistics are kept, and this one is unchanged.
+
+        Parameters
+        ----------
+        data : mapping, data frame, or iterable of those
+            New rows, by the names of the model's `pm.Data` and observed variables. Values may be Dask arrays or
+            columns of a Dask data frame.
+
+        Returns
+        -------
+        Posterior
+
+        Raises
+        ------
+        NotConjugateError
+            If a row depends on other rows, as under centring or lags in the model, or if the data feed a prior.
+        ValueError
+            For a wrong name, a missing predictor, unequal lengths, an unknown group or a value outside the support.
+
+        Examples
+        --------
+        >>> float(posterior.update({"y": [0, 0]}).marginal("p").mean())
+        0.5
+        """
+        stream = self._stream
+        return self._of(self._planner, stream, stream.added(self._seen or {}, data))
+
+    def draw(self, random_seed: RandomState = None) -> dict[str, xr.DataArray]:
+        """One joint draw of the free variables, as Thompson sampling needs.
+
+        Parameters
+        ----------
+        random_seed : int or numpy.random.Generator, optional
+            In a loop, pass one Generator.
+
+        Returns
+        -------
+        dict of str to xarray.DataArray
+            Labelled with the model's coords.
+
+        Examples
+        --------
+        >>> arm = int(bandit.draw(rng)["p"].values.argmax())
+        """
+        planner = self._planner
+        is_plain = random_seed is None or isinstance(random_seed, np.random.Generator)
+        rng = np.random.default_rng(random_seed) if is_plain else get_random_generator(random_seed)
+        state = {}
+        if conditionals := self._seen is not None and self._stream.conditionals(self._seen):
+            for conditional in conditionals:
+                state |= conditional.draw(rng, 1)
+        else:
+            options = Options(1, 1, rng, set(planner.graph.latents) - set(planner.forward))
+            state = engine_of(self._route).sample(self._route, options).state
+        state = draw_forward(planner.graph, planner.forward, state, 1, rng)
+        return {name: like.copy(deep=False, data=state[name][0, ...]) for name, like in _templates(planner).items()}
+
+    def _compared(self, name: str, dim: str | None, draws: int, seed: RandomState) -> tuple[xr.DataArray, xr.DataArray]:
+        from pymc_conjugate.results.arms import compare
+
+        self._questions.require_variable(name)
+        if draws < 1:
+            raise ValueError(f"draws must be at least 1, not {draws}.")
+        rng = get_random_generator(seed)
+
+        def draw(size: int) -> np.ndarray:
+            return self.sample(size, chains=1, random_seed=rng.spawn(1)[0], var_names=[name])["posterior"][name].values[
+                0
+            ]
+
+        return compare(self._planner.graph, self._questions.answers, name, dim, draws, draw)
+
+    def prob_best(
+        self, name: str, dim: str | None = None, *, draws: int = 100_000, random_seed: RandomState = 0
+    ) -> xr.DataArray:
+        """The probability that each element of a variable is the largest along a dim.
+
+        Parameters
+        ----------
+        name : str
+            A free variable or a Deterministic.
+        dim : str, optional
+            The dim of the arms; a vector needs none. Every other dim counts separate experiments.
+        draws, random_seed
+            For arms that are not independent, which are compared by joint draws.
+
+        Returns
+        -------
+        xarray.DataArray
+            Labelled like the variable. ``attrs["method"]`` is ``"exact"`` (quadrature) or ``"draws"``.
+
+        Examples
+        --------
+        >>> chance = float(experiment.prob_best("p", "arm").sel(arm="B"))
+        """
+        return self._compared(name, dim, draws, random_seed)[0]
+
+    def expected_loss(
+        self, name: str, dim: str | None = None, *, draws: int = 100_000, random_seed: RandomState = 0
+    ) -> xr.DataArray:
+        """By how much each element of a variable is expected to fall short of the largest along a dim.
+
+        The parameters and the result are as for `prob_best`.
+
+        Examples
+        --------
+        >>> choice = experiment.expected_loss("p", "arm").idxmin("arm")
+        """
+        return self._compared(name, dim, draws, random_seed)[1]
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the statistics of all data seen to a netCDF file, which `load` reads.
+
+        A file already at `path` is replaced only once the new one is complete.
+
+        Examples
+        --------
+        >>> posterior.save("coin.nc")
+        """
+        from pymc_conjugate.storage import write
+
+        write(path, self._stream, self._seen or {})
+
+    def plot_prior_posterior(self, var_names: Sequence[str] | None = None, *, max_elements: int = 12) -> "Figure":
+        """Plot each element's prior beside its posterior.
+
+        Parameters
+        ----------
+        var_names : sequence of str, optional
+            By default the free variables that have data below them.
+        max_elements : int, default 12
+            The most panels.
+
+        Examples
+        --------
+        >>> posterior.plot_prior_posterior().savefig("coin.png")
+        """
+        from pymc_conjugate.results import posterior_plots
+        from pymc_conjugate.results.questions import prior_marginals
+
+        planner = self._planner
+        solved = [name for name in planner.graph.latents if name not in planner.forward] or planner.forward
+        names = [var_names] if isinstance(var_names, str) else var_names or solved
+        marginals = {name: self.marginal(name) for name in names}
+        return posterior_plots.prior_posterior(planner.graph, prior_marginals(planner, names), marginals, max_elements)
+
+    def plot_updates(
+        self, name: str, batches: Iterable[Mapping[str, Any]], *, ci_prob: float = 0.89, max_elements: int = 10
+    ) -> "Figure":
+        """Plot a variable's median and interval as batches arrive, starting from this posterior.
+
+        Parameters
+        ----------
+        name : str
+            A free variable or a Deterministic.
+        batches : iterable of mappings
+            Each as for `update`.
+        ci_prob : float, default 0.89
+            The probability inside each band.
+        max_elements : int, default 10
+            The most elements to show.
+
+        Examples
+        --------
+        >>> figure = posterior.plot_updates("p", [{"y": [flip]} for flip in (1, 0, 1)])
+        """
+        from pymc_conjugate.results import posterior_plots
+
+        if isinstance(batches, Mapping):
+            raise TypeError("batches must be a sequence of batches, not one batch.")
+        marginals = (step.marginal(name) for step in accumulate(batches, Posterior.update, initial=self))
+        return posterior_plots.updates(self._planner.graph, name, marginals, ci_prob, max_elements)
+
+    def plot_predictive(
+        self, name: str, data: Mapping[str, Any] | None = None, *, trials: Any = None, max_elements: int = 12
+    ) -> "Figure":
+        """Plot what `predictive` returns: each row's distribution, or with more than `max_elements`, their intervals.
+
+        Examples
+        --------
+        >>> figure = posterior.plot_predictive("y", trials=20)
+        """
+        from pymc_conjugate.results import posterior_plots
+
+        predictive = self._questions.predictive(name, data, trials, elementwise=True)
+        return posterior_plots.predictive(self._planner.graph, name, predictive, max_elements, is_own=data is None)
 
     def _described(self, name: str) -> str:
         graph = self._planner.graph

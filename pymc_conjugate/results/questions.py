@@ -62,14 +62,11 @@ class Questions:
                 return self.answers.marginal(name)
             if name in graph.deterministics:
                 return self.answers.deterministic(name, graph.deterministics[name], graph)
-            factor = unobserved(graph.expressions, graph.factors[name], graph.shape(name))
-            try:
-                return self._child(factor, graph, elementwise=True)
-            except NotConjugateError:
-                if graph.latents[name].discrete:
-                    with suppress(NotConjugateError):
-                        return self._network.marginal(name)
-                raise
+            prior = graph.factors[name]
+            if graph.latents[name].discrete and graph.expressions.mask(*prior.arguments):
+                with suppress(NotConjugateError):
+                    return self._network.marginal(name)
+            return self._child(unobserved(graph.expressions, prior, graph.shape(name)), graph, elementwise=True)
 
     def params(self, name: str) -> Parameters:
         """A latent's family and parameters."""
@@ -93,7 +90,7 @@ class Questions:
             return known_distribution(graph.expressions, factor, elementwise=elementwise)
         return self.answers.child(factor, graph, elementwise=elementwise)
 
-    def predictive(self, name: str, data: Mapping[str, Any] | None, trials: Any) -> Any:
+    def predictive(self, name: str, data: Mapping[str, Any] | None, trials: Any, *, elementwise: bool = False) -> Any:
         """The distribution of new values of an observed variable, or of one with no data below it."""
         graph = self._graph
         factors = observed_factors(graph) | {other: graph.factors[other] for other in self._planner.forward}
@@ -107,7 +104,25 @@ class Questions:
                 raise NotConjugateError(f"there is no rule for a {factor.kind}")
             if data is not None:
                 _require_fitting(graph, factor, list(data))
-            return self._child(unobserved(graph.expressions, factor), graph, elementwise=False)
+            return self._child(unobserved(graph.expressions, factor), graph, elementwise=elementwise)
+
+
+def prior_marginals(planner: Planner, names: Sequence[str]) -> dict[str, Any]:
+    """The marginals before any data, for those of the variables whose prior is proper and has a closed form."""
+    graph, improper, found = planner.graph, 0, {}
+    for name in graph.latents:
+        if graph.factors[name].kind in {"Flat", "HalfFlat", "Missing"} or graph.mask(graph.factors[name]) & improper:
+            improper |= graph.expressions.bits([name])
+    proper = [name for name in graph.latents if not graph.expressions.bits([name]) & improper]
+    deterministics = {k: var for k, var in graph.deterministics.items() if not graph.expressions.mask(var) & improper}
+    before = Planner(planner.model)
+    before.graph = replace(graph.rewritten(drop=graph.factors.keys() - proper), deterministics=deterministics)
+    with suppress(NotConjugateError):
+        questions = Questions(before, before.route("exact"))
+        for name in set(names) & {*proper, *deterministics}:
+            with suppress(NotConjugateError):
+                found[name] = questions.marginal(name)
+    return found
 
 
 def _require_fitting(graph: ModelGraph, factor: Factor, names: list[str]) -> None:

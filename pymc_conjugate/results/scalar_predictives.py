@@ -64,7 +64,7 @@ def picked(family: Family, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def child_distribution(graph: ModelGraph, factor: Factor, families: Mapping[str, Family], *, elementwise: bool) -> Any:
-    """The distribution of a child, each of whose rows reads one of these latents. A vector's entries if `elementwise`."""
+    """The distribution of a child, each of whose rows reads one of these latents; entrywise if `elementwise`."""
     kind, shape = factor.kind, graph.expressions.shape(factor.value)
     if kind == "Categorical":
         shape = (*shape, graph.expressions.shape(factor.params["p"])[-1])

@@ -1,0 +1,153 @@
+"""The figures of a `Posterior`, drawn from exact densities."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from pymc_conjugate.graph.model import ModelGraph
+from pymc_conjugate.results.distributions import is_discrete
+from pymc_conjugate.results.tree import Labels
+from pymc_conjugate.text import plot_label
+
+_POINTS = 300
+_MOST_BARS = 60
+# The share of each tail that a panel leaves out, and how many times a posterior's width it may show of a prior.
+_TAIL = 0.001
+_MOST_ZOOM = 12
+
+type Element = tuple[tuple[int, ...], str]
+
+
+def _elements(graph: ModelGraph | None, name: str, shape: tuple[int, ...], most: int) -> list[Element]:
+    """The places and labels of a variable's first elements; without a graph, they are numbered."""
+    if most < 1:
+        raise ValueError(f"max_elements must be at least 1, not {most}.")
+    coords = [np.arange(length) for length in shape]
+    if graph is not None:
+        like = Labels(graph).array(name, np.broadcast_to(0, shape))
+        coords = [like[dim].values for dim in like.dims]
+    return [
+        (
+            place,
+            plot_label(
+                f"{name}[{', '.join(str(c[i]) for c, i in zip(coords, place, strict=True))}]" if shape else name
+            ),
+        )
+        for place in itertools.islice(np.ndindex(shape), most)
+    ]
+
+
+def _panels(count: int) -> tuple[Figure, list[Axes]]:
+    columns = max(min(count, 2 if count == 4 else 3), 1)
+    rows = max(math.ceil(count / columns), 1)
+    size = (6.4, 4.2) if count == 1 else (4.2 * columns, 3 * rows)
+    figure = plt.figure(figsize=size, layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+
+
+def _ends(distribution: Any) -> np.ndarray:
+    """Bounds that hold nearly all of each element's mass, short of where a heavy tail would squash the rest."""
+    low, first, third, high = (distribution.ppf(q) for q in (_TAIL, 0.25, 0.75, 1 - _TAIL))
+    reach = np.where(third > first, 5 * (third - first), np.inf)
+    return np.array([np.maximum(low, first - reach), np.minimum(high, third + reach)], dtype=float)
+
+
+def _curves(distribution: Any, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each element's density between its ends, as (point, ...). It is made for all elements in one call."""
+    if not is_discrete(distribution):
+        grid = np.linspace(*ends, _POINTS)
+        return grid, distribution.pdf(grid)
+    grid = np.round(np.linspace(*ends, min(int(np.max(ends[1] - ends[0])) + 1, _POINTS)))
+    return grid, distribution.pmf(grid)
+
+
+def _draw(axes: Axes, grid: np.ndarray, density: np.ndarray, *, as_bars: bool, **style: Any) -> None:
+    grid, first = np.unique(grid, return_index=True)
+    if as_bars and len(grid) <= _MOST_BARS:
+        axes.bar(grid, density[first], alpha=0.6, **style)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    else:
+        axes.plot(grid, density[first], **style)
+        axes.fill_between(grid, density[first], color=style["color"], alpha=0.15, linewidth=0)
+    axes.set(ylabel="probability" if as_bars else "density", ylim=(0, None))
+
+
+def prior_posterior(graph: ModelGraph, priors: Mapping[str, Any], posteriors: Mapping[str, Any], most: int) -> Figure:
+    """One panel for each element, shared out evenly among the variables."""
+    each = [[(name, *e) for e in _elements(graph, name, np.shape(x.mean()), most)] for name, x in posteriors.items()]
+    chosen = list(itertools.islice(filter(None, itertools.chain(*itertools.zip_longest(*each))), most))
+    figure, panels = _panels(len(chosen))
+    unused = iter(panels)
+    for name, posterior in posteriors.items():
+        ends, as_bars = _ends(posterior), is_discrete(posterior)
+        curves = [("posterior", "C0", *_curves(posterior, ends))]
+        if name in priors:
+            low, high = _ends(priors[name])
+            reach = np.inf if as_bars else _MOST_ZOOM / 2 * (ends[1] - ends[0])
+            wide = np.array([np.clip(low, ends[0] - reach, ends[0]), np.clip(high, ends[1], ends[1] + reach)])
+            curves.insert(0, ("prior", "gray", *_curves(priors[name], wide)))
+        for place, label in (element[1:] for element in chosen if element[0] == name):
+            axes, at = next(unused), (slice(None), *place)
+            for legend, color, grid, density in curves:
+                _draw(axes, grid[at], density[at], as_bars=as_bars, color=color, label=legend)
+            # A prior may be infinite at the edge of its support.
+            top = max(np.quantile(density[at], 0.97) for *_, density in curves)
+            axes.set(xlabel=label, ylim=(0, 1.1 * max(top, np.sort(curves[-1][3][at])[-1 if as_bars else -2])))
+            axes.legend(frameon=False)
+    return figure
+
+
+def updates(graph: ModelGraph, name: str, marginals: Iterable[Any], ci_prob: float, most: int) -> Figure:
+    """Each element's median and interval after each batch."""
+    if not 0 < ci_prob < 1:
+        raise ValueError(f"ci_prob must be between 0 and 1, not {ci_prob}.")
+    steps = np.array([[marginal.ppf(0.5 + side * ci_prob / 2) for side in (-1, 0, 1)] for marginal in marginals])
+    elements = _elements(graph, name, steps.shape[2:], most)
+    figure, [axes] = _panels(1)
+    lines = []
+    for place, _ in elements:
+        low, middle, high = steps[:, :, *place].T
+        lines += axes.plot(middle)
+        axes.fill_between(range(len(steps)), low, high, color=lines[-1].get_color(), alpha=0.15, linewidth=0)
+    if len(steps) > 2:
+        # A vague prior would squash all that follows it.
+        shown = np.array([steps[1:, :, *place] for place, _ in elements])
+        low, high = shown.min(), shown.max()
+        axes.set_ylim(max(axes.get_ylim()[0], 2 * low - high), min(axes.get_ylim()[1], 2 * high - low))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="batches seen", ylabel=plot_label(name), title=f"Median and {ci_prob:.0%} interval")
+    if steps.ndim > 2:
+        axes.legend(lines, [label for _, label in elements], frameon=False)
+    return figure
+
+
+def predictive(graph: ModelGraph, name: str, distribution: Any, most: int, *, is_own: bool) -> Figure:
+    """Each row's distribution, or the intervals of many. Only the model's own rows have its coords."""
+    shape, observed = np.shape(distribution.mean()), graph.factors.get(name)
+    if math.prod(shape) > most:
+        figure, [axes] = _panels(1)
+        rows = np.arange(math.prod(shape))
+        for mass, width in ((0.89, 1.0), (0.5, 3.0)):
+            axes.vlines(
+                rows, *map(np.ravel, distribution.interval(mass)), linewidth=width, label=f"{mass:.0%} interval"
+            )
+        axes.plot(rows, np.ravel(distribution.median()), ".", color="black", markersize=3, label="median")
+        axes.set(xlabel="row", ylabel=plot_label(name))
+        axes.legend(frameon=False)
+    else:
+        is_labelled = is_own and observed is not None and graph.expressions.shape(observed.value) == shape
+        elements = _elements(graph if is_labelled else None, name, shape, most)
+        figure, panels = _panels(len(elements))
+        grid, density = _curves(distribution, _ends(distribution))
+        for axes, (place, label) in zip(panels, elements, strict=True):
+            _draw(axes, grid[:, *place], density[:, *place], as_bars=is_discrete(distribution), color="C0")
+            axes.set(xlabel=label)
+    figure.suptitle("Posterior predictive")
+    return figure

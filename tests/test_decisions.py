@@ -1,0 +1,131 @@
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from helpers import assert_matches, build
+from scipy import stats
+
+import pymc_conjugate as pmc
+
+
+def from_scipy(arms):
+    """Each arm's chance of winning and its expected loss, as sums over a fine grid of all arms' quantiles."""
+    tails = stats.norm.cdf(np.linspace(-7, 7, 6001))
+    edges = np.unique(arms.ppf(tails[:, None]))[:, None]
+    below = arms.cdf(edges)
+    middle = (below[1:] + below[:-1]) / 2 + 1e-100
+    winning = np.diff(below, axis=0) * middle.prod(axis=1, keepdims=True) / middle
+    return winning.sum(axis=0), (winning * (edges[1:] + edges[:-1]) / 2).sum() - arms.mean()
+
+
+def student(shapes=(2, 3, 30)):
+    tau = pm.Gamma("tau", shapes, 2)
+    pm.Normal("y", pm.Normal("x", 0, tau=tau, shape=3), tau=tau, observed=[0, 1, 2])
+
+
+CASES = {
+    "beta": lambda: pm.Beta("x", [30, 35, 2, 900], [70, 65, 3, 2000]),
+    "beta, no data": lambda: pm.Beta("x", [0.5, 1, 0.1], [0.5, 1, 3]),
+    "beta, narrow beside wide": lambda: pm.Beta("x", [1e6, 1e6 + 900, 1], [1e8, 1e8, 99]),
+    "gamma": lambda: pm.Gamma("x", [0.3, 4, 400], [0.2, 3, 300]),
+    "inverse gamma": lambda: pm.InverseGamma("x", [2.5, 4, 400], [2, 3, 500]),
+    "normal": lambda: pm.Normal("x", [0, 0.1, -3], [1, 0.01, 4]),
+    "student": student,
+    "many arms": lambda: pm.Beta("x", np.arange(3, 16) ** 2, np.arange(3, 16) ** 2 + 3),
+    "stacked": lambda: pm.Deterministic("x", pt.stack([pm.Beta("a", 3, 4), 1 - pm.Beta("b", 5, 2)])),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_independent_arms(case):
+    posterior = pmc.solve(build(CASES[case]))
+    arms = stats.beta([3, 2], [4, 5]) if case == "stacked" else posterior.marginal("x")
+    chance, loss = from_scipy(arms)
+    found = posterior.prob_best("x")
+    assert found.method == "exact"
+    assert found.to_numpy() == pytest.approx(chance, abs=1e-6)
+    assert posterior.expected_loss("x").to_numpy() == pytest.approx(loss, abs=3e-6 * arms.std().max())
+
+
+def test_tiny_shapes():
+    # Near 0, these are x ** a for uniform x, so the first wins a / (a + b) of the time.
+    posterior = pmc.solve(build(lambda: pm.Beta("x", [0.001, 0.003], 1)))
+    assert posterior.prob_best("x").to_numpy() == pytest.approx([0.25, 0.75], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("write", "method"),
+    [
+        (lambda: pm.MvNormal("x", [0, 0.2], [[1, 0.9], [0.9, 1]]), "exact"),
+        (lambda: pm.Normal("x", pm.Normal("m") + np.array([0, 0.1, 0.3]), 0.3), "draws"),
+        (lambda: student(shapes=3), "draws"),
+        (lambda: pm.Dirichlet("x", [2, 3, 4]), "draws"),
+        (lambda: pm.Deterministic("x", pm.Beta("p", 2, 2, shape=2) * [1, 1.5]), "draws"),
+    ],
+)
+def test_dependent_arms(write, method):
+    posterior = pmc.solve(build(write))
+    draws = posterior.sample(10000, random_seed=5).posterior["x"].to_numpy().reshape(40000, -1)
+    chance, loss = posterior.prob_best("x"), draws.max(axis=1, keepdims=True) - draws
+    assert chance.method == method
+    assert chance.to_numpy() == pytest.approx((loss == 0).mean(axis=0), abs=0.013)
+    assert np.all(abs(posterior.expected_loss("x") - loss.mean(axis=0)) < 5 * loss.std(axis=0) / 200)
+
+
+def test_experiments_along_other_dims():
+    wins = np.random.default_rng(0).integers(0, 20, size=(3, 500))
+
+    def solve(counts, dims):
+        coords = {"arm": list("ABC"), "test": range(500)}
+        return pmc.solve(
+            build(lambda: pm.Binomial("k", 20, pm.Beta("p", 1, 1, dims=dims), observed=counts), coords=coords)
+        )
+
+    together, alone = solve(wins, ("arm", "test")), solve(wins[:, 77], "arm")
+    assert together.prob_best("p", "arm").dims == ("arm", "test")
+    for method in ("prob_best", "expected_loss"):
+        found, wanted = getattr(together, method)("p", "arm"), getattr(alone, method)("p", "arm")
+        assert float(found.sel(test=77, arm="B")) == pytest.approx(float(wanted.sel(arm="B")), abs=1e-7)
+    with pytest.raises(ValueError, match=r"dims of p, \['arm', 'test'\]"):
+        together.prob_best("p", "variant")
+
+
+@pytest.mark.parametrize("is_gaussian", [False, True])
+def test_draw_follows_the_updates(is_gaussian):
+    def write():
+        arm = pm.Data("pulled", np.zeros(0, int))
+        if is_gaussian:
+            pm.Normal("y", pm.Normal("p", dims="arm")[arm], observed=[])
+        else:
+            pm.Bernoulli("y", pm.Beta("p", 1, 1, dims="arm")[arm], observed=[])
+
+    posterior, rng = pmc.solve(build(write, coords={"arm": ["A", "B"]})), np.random.default_rng(0)
+    for arm, reward in [(0, 1), (1, 0), (0, 1), (0, True)]:
+        posterior = posterior.update({"pulled": arm, "y": reward})
+    marginal = posterior.marginal("p")
+    assert marginal.mean() == pytest.approx([0.75, 0] if is_gaussian else [0.8, 1 / 3])
+    assert_matches(
+        [[posterior.draw(rng)["p"].values for _ in range(500)] for _ in range(2)], marginal.mean(), marginal.std()
+    )
+    assert posterior.draw(1)["p"].sel(arm="B") == posterior.draw(1)["p"][1] != posterior.draw()["p"][1]
+
+
+def test_plots_show_the_exact_curves_and_plain_labels():
+    import matplotlib.pyplot as plt
+
+    def write():
+        p = pm.Beta("p", 2, 2, dims="arm")
+        pm.Bernoulli("y", p[pm.Data("pulled", [0, 0, 1])], observed=[1, 1, 0])
+        pm.Normal("z", pm.Flat("m"), observed=[1.0])
+
+    posterior = pmc.solve(build(write, coords={"arm": ["$5^$", "B"]}))
+    first, _, flat = posterior.plot_prior_posterior().axes
+    for line, wanted in zip(first.lines, (stats.beta(2, 2), stats.beta(4, 2)), strict=True):
+        assert line.get_ydata() == pytest.approx(wanted.pdf(line.get_xdata()))
+    assert (first.get_xlabel(), len(flat.lines)) == (r"p[\$5^\$]", 1)
+    [axes] = posterior.plot_updates("p", [{"pulled": 1, "y": 1}] * 2).axes
+    assert axes.lines[1].get_ydata() == pytest.approx(stats.beta([2, 3, 4], 3).median())
+    [axes] = posterior.plot_predictive("y", {"pulled": [0]}, trials=5).axes
+    assert [bar.get_height() for bar in axes.patches] == pytest.approx(stats.betabinom(5, 4, 2).pmf(range(6)))
+    assert posterior.plot_predictive("y", {"pulled": [0, 1] * 10}, trials=5).axes[0].get_xlabel() == "row"
+    plt.close("all")
