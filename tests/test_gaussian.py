@@ -35,6 +35,8 @@ SPELLINGS = {
     "stack_and_transpose": lambda b: pt.stack([b, 2 * b + 1]).T[GROUP, OTHER],
     "concatenate": lambda b: pt.concatenate([[0.0], b[1:], -b.sum(keepdims=True)])[GROUP + OTHER],
     "cumsum": lambda b: pt.cumsum(0.5 * b)[GROUP] + b[0],
+    "cumsum_with_drift": lambda b: pt.cumsum(b[0] + 0.3 + b[:, None] * X[:3, :2], axis=0)[GROUP, OTHER],
+    "cumsum_of_joined": lambda b: pt.concatenate([b[:1], [2.0], -b]).cumsum()[GROUP + 2 * OTHER],
     "cumsum_of_part": lambda b: pt.cumsum(b[::-1] * [1, 2, 3])[GROUP],
     "set_subtensor": lambda b: pt.zeros(4)[1:].set(b)[GROUP + OTHER],
     "inc_subtensor": lambda b: pt.ones(3)[[0, 0, 2]].inc(b)[GROUP],

@@ -74,12 +74,18 @@ def test_many_rows_take_little_memory_and_equal_their_summary(case):
     np.testing.assert_allclose(posterior.marginal("p").mean(), truth[case], atol=1e-5)
 
 
-@pytest.mark.parametrize("spelling", ["walk", "cumsum"])
+@pytest.mark.parametrize("spelling", ["walk", "cumsum", "start_and_steps", "drift"])
 def test_long_random_walks_stay_sparse(spelling):
     length = 50_000
     with pm.Model():
         if spelling == "walk":
             level = pm.GaussianRandomWalk("x", sigma=0.5, init_dist=pm.Normal.dist(0, 0.5), shape=length)
+        elif spelling == "start_and_steps":
+            level = pt.concatenate(
+                [pm.Normal("start", 0, 0.5, shape=1), 0.5 * pm.Normal("x", shape=length - 1)]
+            ).cumsum()
+        elif spelling == "drift":
+            level = pt.cumsum(pm.Normal("drift", 0, 1e-12) + pm.Normal("x", 0, 0.5, shape=length))
         else:
             level = pt.cumsum(0.5 * pm.Normal("x", shape=length))
         pm.Normal("y", level, observed=(y := np.sin(np.arange(length))))

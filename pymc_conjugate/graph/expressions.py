@@ -2,16 +2,12 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.replace import vectorize_graph
-from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.exceptions import ShapeError
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
@@ -19,6 +15,7 @@ from pytensor.tensor.random.type import RandomType
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph import ops
 from pymc_conjugate.graph.kernels import kernel
+from pymc_conjugate.graph.simplify import simpler
 
 STRAY = 1
 """The dependence bit for randomness or inputs that are not variables of the model."""
@@ -105,7 +102,7 @@ class Expressions:
         trail = []
         while True:
             if var not in self._aliases:
-                self._aliases[var] = _simpler(var)
+                self._aliases[var] = simpler(var)
             if self._aliases[var] is var:
                 break
             trail.append(var)
@@ -267,41 +264,3 @@ def union(masks: Iterable[int]) -> int:
     for mask in masks:
         found |= mask
     return found
-
-
-def _simpler(var: Variable) -> Variable:
-    """An equal expression made of plainer Ops, or `var` itself."""
-    if var.owner is None or ops.is_random(var):
-        return var
-    node, op = var.owner, ops.core_op(var.owner)
-    if ops.is_identity(var):
-        return node.inputs[0]
-    if isinstance(op, OpFromGraph):
-        if isinstance(node.op, Blockwise):
-            cores = [source.type() for source in op.inner_inputs]
-            return vectorize_graph(op.fgraph.bind(cores)[var.index], dict(zip(cores, node.inputs, strict=True)))
-        return op.fgraph.bind(node.inputs)[var.index]
-    if ops.op_name(var) == "Dot" and any(hasattr(source.type, "format") for source in node.inputs):
-        return import_module("pytensor.sparse").dot(*node.inputs)
-    return _stable_log(var) if ops.op_name(var) in {"Log", "Log1p"} else var
-
-
-def _stable_log(var: Variable) -> Variable:
-    """The log of a sigmoid or of its complement, as PyTensor's compiler would stabilise it."""
-    inner, is_complement = _unwrapped(var.owner.inputs[0]), ops.op_name(var) == "Log1p"
-    if is_complement:
-        if ops.op_name(inner) != "Neg":
-            return var
-        inner = _unwrapped(inner.owner.inputs[0])
-    elif ops.op_name(inner) == "Sub" and np.array_equal(getattr(_unwrapped(inner.owner.inputs[0]), "data", 0), 1):
-        inner, is_complement = _unwrapped(inner.owner.inputs[1]), True
-    if ops.op_name(inner) != "Sigmoid" or not all(var.type.broadcastable[: var.type.ndim - inner.type.ndim]):
-        return var
-    logit = pt.atleast_Nd(inner.owner.inputs[0], n=var.type.ndim)
-    return -pt.softplus(logit if is_complement else -logit)
-
-
-def _unwrapped(var: Variable) -> Variable:
-    while ops.op_name(var) == "ViewOp" or (ops.op_name(var) == "DimShuffle" and var.owner.op.is_left_expand_dims):
-        var = var.owner.inputs[0]
-    return var

@@ -1,0 +1,71 @@
+"""Local rewrites that leave fewer kinds of node for the rules to know."""
+
+from importlib import import_module
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.basic import Variable
+from pytensor.graph.replace import vectorize_graph
+from pytensor.tensor.blockwise import Blockwise
+
+from pymc_conjugate.graph import ops
+
+
+def simpler(var: Variable) -> Variable:
+    """An equal expression made of plainer Ops, or `var` itself."""
+    if var.owner is None or ops.is_random(var):
+        return var
+    node, op = var.owner, ops.core_op(var.owner)
+    if ops.is_identity(var):
+        return node.inputs[0]
+    if isinstance(op, OpFromGraph):
+        if isinstance(node.op, Blockwise):
+            cores = [source.type() for source in op.inner_inputs]
+            return vectorize_graph(op.fgraph.bind(cores)[var.index], dict(zip(cores, node.inputs, strict=True)))
+        return op.fgraph.bind(node.inputs)[var.index]
+    if ops.op_name(var) == "Dot" and any(hasattr(source.type, "format") for source in node.inputs):
+        return import_module("pytensor.sparse").dot(*node.inputs)
+    if ops.op_name(var) == "CumOp" and op.mode == "add" and op.axis is not None:
+        return _cumsum_by_parts(var)
+    return _stable_log(var) if ops.op_name(var) in {"Log", "Log1p"} else var
+
+
+def _cumsum_by_parts(var: Variable) -> Variable:
+    """Take a drift or a starting value out of a cumulative sum, leaving sums of steps alone, which stay sparse."""
+    summed, axis = var.owner.inputs[0], var.owner.op.axis
+    while ops.op_name(summed) == "ViewOp":
+        summed = summed.owner.inputs[0]
+    if ops.op_name(summed) == "Add" and ops.is_float(summed):
+        counts = pt.arange(1, summed.shape[axis] + 1)[:, *(None,) * (summed.type.ndim - 1 - axis)]
+        parts = summed.owner.inputs
+        return pt.add(*(part * counts if part.type.shape[axis] == 1 else pt.cumsum(part, axis) for part in parts))
+    if ops.op_name(summed) == "Join" and summed.owner.op.axis == axis and ops.is_float(summed):
+        first, *later = summed.owner.inputs
+        if all(part.type.shape[axis] for part in summed.owner.inputs[:-1]):
+            sums = [pt.cumsum(first, axis)]
+            for part in later:
+                sums.append(sums[-1][*(slice(None),) * axis, -1:] + pt.cumsum(part, axis))
+            return pt.concatenate(sums, axis)
+    return var
+
+
+def _stable_log(var: Variable) -> Variable:
+    """The log of a sigmoid or of its complement, as PyTensor's compiler would stabilise it."""
+    inner, is_complement = _unwrapped(var.owner.inputs[0]), ops.op_name(var) == "Log1p"
+    if is_complement:
+        if ops.op_name(inner) != "Neg":
+            return var
+        inner = _unwrapped(inner.owner.inputs[0])
+    elif ops.op_name(inner) == "Sub" and np.array_equal(getattr(_unwrapped(inner.owner.inputs[0]), "data", 0), 1):
+        inner, is_complement = _unwrapped(inner.owner.inputs[1]), True
+    if ops.op_name(inner) != "Sigmoid" or not all(var.type.broadcastable[: var.type.ndim - inner.type.ndim]):
+        return var
+    logit = pt.atleast_Nd(inner.owner.inputs[0], n=var.type.ndim)
+    return -pt.softplus(logit if is_complement else -logit)
+
+
+def _unwrapped(var: Variable) -> Variable:
+    while ops.op_name(var) == "ViewOp" or (ops.op_name(var) == "DimShuffle" and var.owner.op.is_left_expand_dims):
+        var = var.owner.inputs[0]
+    return var
