@@ -13,6 +13,7 @@ from pymc_conjugate.graph.model import Factor
 from pymc_conjugate.numerics import LOG_2PI
 
 GAUSSIAN_PRIORS = frozenset({"Normal", "Flat", "Missing", "MvNormal", "ZeroSumNormal", "RandomWalk", "AR"})
+GAUSSIAN_CHILDREN = GAUSSIAN_PRIORS - {"Flat", "Missing"} | {"LogNormal"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +29,8 @@ class Residual:
 def residuals(expressions: Expressions, factor: Factor) -> list[Residual] | None:
     """A factor's density as residuals, or None if it is not Gaussian."""
     kind, params, value = factor.kind, factor.params, factor.value
-    if kind in {"Flat", "Missing"}:
-        return []
+    if kind not in GAUSSIAN_CHILDREN:
+        return [] if kind in GAUSSIAN_PRIORS else None
     if kind == "Normal":
         found = Residual(value - params["mu"], params["sigma"])
     elif kind == "LogNormal":
@@ -43,10 +44,8 @@ def residuals(expressions: Expressions, factor: Factor) -> list[Residual] | None
         return [_zero_sum(expressions, factor)]
     elif kind == "RandomWalk":
         return _random_walk(expressions, factor)
-    elif kind == "AR":
-        return _autoregression(expressions, factor)
     else:
-        return None
+        return _autoregression(expressions, factor)
     if factor.weight is None:
         return [found]
     weight = factor.weight[..., None] if kind == "MvNormal" else factor.weight

@@ -22,7 +22,7 @@ class _Reading(NamedTuple):
     missing_axes: tuple[int, ...] = (0, 0)
 
 
-_READINGS = {
+READINGS = {
     "Beta": _Reading(Beta, lambda alpha, beta: (alpha, beta)),
     "Uniform": _Reading(Beta, lambda lower, upper: (lower + 1, upper)),
     "Gamma": _Reading(Gamma, lambda alpha, scale: (alpha, 1 / scale)),
@@ -38,20 +38,20 @@ _READINGS = {
 def family_of(graph: ModelGraph, name: str) -> type[Family] | None:
     """The family of a latent's prior, if it has one."""
     prior, expressions = graph.factors[name], graph.expressions
-    if prior.kind not in _READINGS or prior.weight is not None:
+    if prior.kind not in READINGS or prior.weight is not None:
         return None
     if prior.kind == "Uniform":
         bounds = zip(prior.params.values(), (0, 1), strict=True)
         if any(expressions.mask(bound) or np.any(expressions.value(bound) != end) for bound, end in bounds):
             return None
-    return _READINGS[prior.kind].family
+    return READINGS[prior.kind].family
 
 
 class Prior:
     """A latent's prior as a function of its parents. Its parameters are not broadcast further than they need be."""
 
     def __init__(self, graph: ModelGraph, name: str) -> None:
-        self._reading = _READINGS[graph.factors[name].kind]
+        self._reading = READINGS[graph.factors[name].kind]
         self._ndim = len(graph.shape(name))
         self.program = Program(graph.expressions, list(graph.factors[name].params.values()))
 
