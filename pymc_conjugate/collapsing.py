@@ -12,7 +12,7 @@ from xarray import Dataset, DataTree
 
 from pymc_conjugate.engines.collapsed import draw_blocks
 from pymc_conjugate.engines.options import Options
-from pymc_conjugate.engines.typical import typical_state
+from pymc_conjugate.engines.typical import survey_of
 from pymc_conjugate.errors import BadInputError, NotConjugateError
 from pymc_conjugate.graph.density import Unconstrained
 from pymc_conjugate.graph.model import ModelGraph
@@ -66,7 +66,7 @@ def collapse(model: BaseModel | None = None) -> pm.Model:
 
     planner = Planner(model)
     marginal = _marginal(planner)
-    collapsed = collapsed_model(marginal, typical_state(marginal, np.random.default_rng(0)))
+    collapsed = collapsed_model(marginal, survey_of(marginal, np.random.default_rng(0)).typical)
     collapsed.register_data_var(pt.constant(_checksum(planner.graph), name=_CHECKSUM, dtype="int64"))
     return collapsed
 

@@ -360,6 +360,23 @@ def test_jumps_keep_the_weights_of_separate_modes():
     assert draws.stats["jumped"].mean() > 0.3
 
 
+def test_modes_keep_their_weights_among_many_unknowns():
+    def conflict():
+        pm.Normal("y", pm.Normal("mu"), pm.HalfNormal("sigma", 5), observed=[5.92, 6.05, 6.11, 5.97, 5.95])
+
+    def write():
+        conflict()
+        pm.Normal("other", pm.Normal("effects", 0, pm.HalfNormal("scales", shape=25)), 1, observed=Y[:25])
+
+    reference = quadrature(build(conflict), [-4, -5], [7, 4], 801)
+    tree = pmc.sample(600, tune=200, chains=2, cores=1, model=build(write), random_seed=1, quiet=True)
+
+    assert tree["posterior"].attrs["conjugate_sampler"] == "nuts"
+    for name in ("mu", "sigma"):
+        assert_matches(tree["posterior"][name], reference.mean[name], reference.sd[name])
+    assert tree["sample_stats"]["jumped"].sum() > 100
+
+
 def test_nuts_honours_keywords_and_reports_its_trouble():
     draws = run_nuts(
         build(schools), draws=100, nuts_sampler="pymc", max_treedepth=1, initvals={"tau": 2, "mu": 0}, var_names=["mu"]

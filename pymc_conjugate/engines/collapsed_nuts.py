@@ -1,6 +1,8 @@
 """Gives the latents that a collapsed model leaves to NUTS, then draws its blocks exactly for each kept value."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,10 +10,10 @@ import pymc as pm
 
 from pymc_conjugate.engines.collapsed import draw_blocks, target_of
 from pymc_conjugate.engines.diagnostics import convergence_warnings
-from pymc_conjugate.engines.jumps import Jump
+from pymc_conjugate.engines.jumps import IndependentJump, Jump, MappedJump
 from pymc_conjugate.engines.options import Draws, Options
 from pymc_conjugate.engines.proposal import Proposal
-from pymc_conjugate.engines.typical import typical_state
+from pymc_conjugate.engines.typical import survey_of
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import State, select
 from pymc_conjugate.planning.collapsed import Collapsed
@@ -25,6 +27,8 @@ _STEP_KEYWORDS = {"target_accept", "max_treedepth", "early_max_treedepth", "step
 # so short that nutpie earns back its longer compiling only if gradients are dear.
 _TUNE = 500
 _WORK_WORTH_NUTPIE = 100_000
+# One step size must serve modes of different widths.
+_JUMPING_ACCEPTANCE = 0.9
 _CHECKED_DRAWS = 16
 _FEWEST_JUMPS_PER_CHAIN = 20
 
@@ -35,18 +39,27 @@ def sample(route: Collapsed, options: Options, proposal: Proposal | None = None)
     Parameters
     ----------
     proposal
-        If it has several modes, each step also tries jumps drawn from it, which needs PyMC's own NUTS.
+        If it has several modes, each step also tries jumps drawn from it. Without it, modes are searched for here.
+        Jumps need PyMC's own NUTS.
     """
     marginal, rng, given = route.marginal, options.rng, options.pymc_keywords
     if given.get("nuts_sampler") in {"numpyro", "blackjax"} or given.get("backend") == "jax":
         raise NotConjugateError("the collapsed model does not run under JAX")
-    starts = None if proposal is None else route.space.constrain(proposal.starts(rng, options.chains))[0]
-    typical = typical_state(marginal, rng) if starts is None else select(starts, slice(1))
-    model = collapsed_model(marginal, typical, bare=True)
+    proposal = proposal if proposal is not None and proposal.is_multimodal else None
+    jump: Callable[..., Jump] | None
+    if proposal is not None:
+        starts, _ = route.space.constrain(proposal.starts(rng, options.chains))
+        jump = partial(IndependentJump, proposal=proposal)
+    else:
+        survey = survey_of(marginal, rng)
+        # Chains start in different modes, so that R-hat shows if the jumps fail. They just leave a mode that is false.
+        points = [survey.modes[chain % len(survey.modes)].point for chain in range(options.chains)]
+        starts, _ = survey.space.constrain(np.array(points))
+        jump = partial(MappedJump, survey=survey) if len(survey.modes) > 1 else None
+    model = collapsed_model(marginal, select(starts, slice(1)), bare=True)
     keywords = _keywords(route, options, model)
-    if proposal is not None and starts is not None and proposal.is_multimodal:
-        jump = Jump(model.value_vars, model=model, target=target_of(route, 1), proposal=proposal)
-        keywords = _with_jumps(keywords, model, jump)
+    if jump is not None:
+        keywords = _with_jumps(keywords, model, jump(model.value_vars, model=model, target=target_of(route, 1)))
         keywords["initvals"] = [{name: x[chain] for name, x in starts.items()} for chain in range(options.chains)]
     state, stats, tuning_steps = _run(model, options.draws, keywords)
 
@@ -57,6 +70,8 @@ def sample(route: Collapsed, options: Options, proposal: Proposal | None = None)
         raise NotConjugateError("rounding spoils the density over part of the posterior")
     blocks = draw_blocks(marginal, state, route.work, replace(options, draws=size // options.chains))
     warnings = _sampler_warnings(stats, options.chains) + convergence_warnings(state, options.chains)
+    if proposal is not None and stats["jumped"].sum() < _FEWEST_JUMPS_PER_CHAIN * options.chains:
+        warnings.append("The posterior has several modes and the chains seldom jumped, so their weights are uncertain.")
     return Draws(state | blocks, stats, {"conjugate_sampler": "nuts", "tuning_steps": tuning_steps}, warnings)
 
 
@@ -91,7 +106,7 @@ def _with_jumps(keywords: dict[str, Any], model: pm.Model, jump: Jump) -> dict[s
     """`pm.sample` hands no keywords to steps that it is given, so those for NUTS go to it here."""
     for_nuts = {key: keywords[key] for key in _STEP_KEYWORDS & set(keywords)} | keywords.get("nuts", {})
     rest = {key: keywords[key] for key in set(keywords) - _STEP_KEYWORDS - _DRIVER_KEYWORDS - {"nuts"}}
-    return rest | {"step": [jump, pm.NUTS(model=model, **for_nuts)]}
+    return rest | {"step": [jump, pm.NUTS(model=model, **{"target_accept": _JUMPING_ACCEPTANCE} | for_nuts)]}
 
 
 def _run(model: pm.Model, draws: int, keywords: dict[str, Any]) -> tuple[State, State, int]:
@@ -111,7 +126,7 @@ def _run(model: pm.Model, draws: int, keywords: dict[str, Any]) -> tuple[State, 
 
 
 def _sampler_warnings(stats: State, chains: int) -> list[str]:
-    """PyMC's warnings about divergences and tree depth, which it does not give for nutpie, and ours about jumps."""
+    """PyMC's warnings about divergences and tree depth, which it does not give for nutpie."""
     found = []
     if divergences := int(stats["diverging"].sum()):
         found.append(f"There were {divergences} divergences after tuning. Increase `target_accept` or reparameterize.")
@@ -121,6 +136,4 @@ def _sampler_warnings(stats: State, chains: int) -> list[str]:
             " reparameterize."
             for chain in np.flatnonzero(stats[name].reshape(chains, -1).mean(axis=1) > 0.05)
         ]
-    if "jumped" in stats and stats["jumped"].sum() < _FEWEST_JUMPS_PER_CHAIN * chains:
-        found.append("The posterior has several modes and the chains seldom jumped, so their weights are uncertain.")
     return found

@@ -13,12 +13,12 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
 from pymc_conjugate.errors import NotConjugateError
-from pymc_conjugate.graph.density import log_density
+from pymc_conjugate.graph.density import joint_density, log_density
 from pymc_conjugate.graph.expressions import postorder
-from pymc_conjugate.graph.model import ModelGraph
+from pymc_conjugate.graph.model import ModelGraph, read_model
 from pymc_conjugate.numerics import State
 from pymc_conjugate.planning.gaussian import GaussianBlock
-from pymc_conjugate.planning.marginal import Marginal
+from pymc_conjugate.planning.marginal import Marginal, disagreement
 from pymc_conjugate.planning.scalar import ScalarBlock
 from pymc_conjugate.planning.symbolic.gaussian import gaussian_terms
 from pymc_conjugate.planning.symbolic.scalar import scalar_term
@@ -100,7 +100,8 @@ def collapsed_model(marginal: Marginal, typical: State, *, bare: bool = False) -
     stand_ins = [log_density(graph, graph.factors[rv.name]) for rv in kept if rv.name not in others]
     terms = _integral(marginal) + [pt.switch(pt.isinf(rows), 0.0, -rows) for rows in stand_ins]
 
-    rng, fixed = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    fixed: State = {}
     for conditional in marginal.condition(typical):
         fixed |= conditional.scatter(rng, 1)[0]
     gone = [rv for rv in old.free_RVs if rv not in kept]
@@ -140,7 +141,16 @@ def collapsed_model(marginal: Marginal, typical: State, *, bare: bool = False) -
         if not expressions.mask(var) & expressions.bits(rv.name for rv in gone):
             add(new.deterministics, var)
     pm.Potential(POTENTIAL, pt.add(*(copy(term).sum() for term in terms)), model=new)
+    _verify(new, marginal, typical)
     return new
+
+
+def _verify(model: pm.Model, marginal: Marginal, state: State) -> None:
+    """Raise `NotConjugateError` unless the new model's density is the marginal's."""
+    graph = read_model(model)
+    found, expected = joint_density(graph, graph.factors.values())(state), marginal.log_density(state)
+    if not np.allclose(found, expected, rtol=1e-9, atol=0.01):
+        raise disagreement([name for block in marginal.blocks for name in block.names])
 
 
 def _require_portable(graph: ModelGraph, rv: Variable, transform: Any) -> None:
