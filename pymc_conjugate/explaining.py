@@ -47,13 +47,10 @@ def explain(model: BaseModel | None = None) -> Plan:
         rv.name: VariablePlan(treatments[rv.name], blankets.get(rv.name, ()), route.reasons.get(rv.name))
         for rv in planner.model.free_RVs
     }
-    passed_over = {str(error): method for method, error in planner.refusals.items() if _is_news(method, error, route)}
-    notes = [f"Not {method}: {'; '.join(reason.splitlines())}." for reason, method in passed_over.items()]
+    # The table gives the variables' reasons; a note is for a route that met a limit or would not pay.
+    limits = {str(error): method for method, error in planner.refusals.items() if not error.reasons}
+    notes = [f"Not {method}: {reason}." for reason, method in limits.items() if method != route.method]
     return Plan(route.method, route.summary, variables, tuple(notes), advice)
-
-
-def _is_news(method: str, error: NotConjugateError, route: Route) -> bool:
-    return method != route.method and not (error.reasons and error.reasons.keys() <= route.reasons.keys())
 
 
 def _fallback(planner: Planner) -> Route:

@@ -34,8 +34,10 @@ def residuals(expressions: Expressions, factor: Factor) -> list[Residual] | None
     if kind == "Normal":
         found = Residual(value - params["mu"], params["sigma"])
     elif kind == "LogNormal":
-        deviation = pt.log(value) - params["mu"]
-        found = Residual(deviation, params["sigma"], extra=pt.second(deviation, -pt.log(value)))
+        # A mixture's component also sees rows that it cannot have produced; their weight is zero.
+        log_value = pt.log(value if factor.weight is None else pt.switch(value > 0, value, 1))
+        deviation = log_value - params["mu"]
+        found = Residual(deviation, params["sigma"], extra=pt.second(deviation, -log_value))
     elif kind == "MvNormal":
         found = _whitened(expressions, value - params["mu"], params["cov"])
     elif factor.weight is not None:

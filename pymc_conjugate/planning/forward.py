@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph import distributions
 from pymc_conjugate.graph.expressions import STRAY
 from pymc_conjugate.graph.model import ModelGraph
@@ -40,5 +41,8 @@ def draw_forward(graph: ModelGraph, names: Sequence[str], state: State, size: in
         values = Program(graph.expressions, op.dist_params(rv.owner))(state)
         params = [aligned(value, len(batch) + core) for value, core in zip(values, op.ndims_params, strict=True)]
         dtype = rv.dtype if graph.latents[name].discrete else float
-        state[name] = np.asarray(op.rng_fn(rng, *params, (size, *batch)), dtype=dtype)
+        try:
+            state[name] = np.asarray(op.rng_fn(rng, *params, (size, *batch)), dtype=dtype)
+        except ValueError as error:
+            raise NotConjugateError({name: f"it cannot be drawn given its parents: {error}"}) from None
     return state
