@@ -138,9 +138,8 @@ def svi_against_cavi(size=10_000_000):
     model = mixture(mixture_data(size))
     (svi, quick), (cavi, slow) = (timed(pmc.fit, method, model=model, **QUIET) for method in ("svi", "cavi"))
     print(f"{size:,} points: SVI {quick:.2f} s, CAVI {slow:.2f} s, a share of {quick / slow:.2f}")
-    print(
-        f"  ELBO per row {svi.elbo[-1] / size:.5f} and {cavi.elbo[-1] / size:.5f}: {abs(svi.elbo[-1] / cavi.elbo[-1] - 1):.3%}"
-    )
+    ours, best = svi.elbo[-1] / size, cavi.elbo[-1] / size
+    print(f"  ELBO per row {ours:.5f} (estimated) and {best:.5f}, a gap of {abs(ours / best - 1):.3%}")
     tracemalloc.start()
     pmc.fit("svi", model=model, **QUIET)
     print(

@@ -1,9 +1,11 @@
 """Each rule of CAVI, against the model's own density."""
 
 import numpy as np
+import pytensor.tensor as pt
 import pytest
 from helpers import PYTHON, build
 from pymc.model.transform.conditioning import remove_value_transforms
+from pytensor.graph import vectorize_graph
 from scipy import stats
 from variational_models import MODELS
 
@@ -16,8 +18,7 @@ DRAWS = 600
 def log_joint(model, draws):
     model = remove_value_transforms(model)
     batches = {value: pt.as_tensor(draws[value.name].astype(value.dtype)) for value in model.value_vars}
-    logp = rewrite_graph(model.logp(), include=("canonicalize",))
-    return vectorize_graph(logp, batches).eval(mode=PYTHON)
+    return vectorize_graph(model.logp(), batches).eval(mode=PYTHON)
 
 
 def log_q(fit, model, draws):
@@ -50,19 +51,14 @@ def test_the_elbo_is_the_mean_log_ratio_of_the_model_to_q(name):
     draws = {key: x.values[0] for key, x in fit.sample(DRAWS, chains=1, random_seed=2).posterior.data_vars.items()}
     ratios = log_joint(model, draws) - log_q(fit, model, draws)
     gap, error = ratios.mean() - fit.elbo[-1], 4.5 * ratios.std() / np.sqrt(DRAWS) + 1e-3
-    print(name, len(fit.elbo), fit, gap, error)
     assert fit.converged
     assert np.all(np.diff(fit.elbo) >= 0)
     assert gap > -error
     # Where a local variable is summed out of the model, the ELBO also pays for treating it as independent.
     is_looser = name.startswith("summed") or name in {"robust", "logistic"}
-    assert gap < error + is_looser * sum(x[0].size for x in draws.values())
+    assert gap < error + is_looser * sum(x[0].size for x in draws.values()) / 2
 
-
-@pytest.mark.parametrize("name", MODELS)
-def test_joint_covariance_never_lowers_the_elbo(name):
-    options = {"model": build(MODELS[name]), "starts": 3, "random_seed": 1, "progressbar": False}
-    blocked, factorised = pmc.fit("cavi", **options), pmc.fit("cavi", factorised=True, **options)
+    blocked = pmc.fit("cavi", model=model, starts=3, random_seed=1, progressbar=False)
     assert blocked.converged
     assert np.all(np.diff(blocked.elbo) >= 0)
-    assert blocked.elbo[-1] > factorised.elbo[-1] - 1e-3
+    assert blocked.elbo[-1] > fit.elbo[-1] - 1e-3

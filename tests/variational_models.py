@@ -150,6 +150,13 @@ def summed_mixture():
 
 
 @register
+def summed_sticks():
+    sticks = pm.Beta("sticks", 1, 1, shape=2)
+    w = pt.concatenate([sticks, [1]]) * pt.concatenate([[1], pt.cumprod(1 - sticks)])
+    pm.NormalMixture("y", w, pm.Normal("mu", 0, 3, shape=3), 1, observed=TWO_HUMPS)
+
+
+@register
 def summed_regressions():
     lines = [pm.Normal.dist(X @ pm.Normal(name, shape=3), 1) for name in "ab"]
     pm.Mixture("y", [0.5, 0.5], lines, observed=Y)

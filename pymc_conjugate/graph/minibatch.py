@@ -30,6 +30,8 @@ def with_whole_data(model: BaseModel) -> BaseModel:
     rebuilt = FunctionGraph(outputs=_without_minibatches(fgraph), clone=False)
     rebuilt._coords, rebuilt._dim_lengths = fgraph._coords, fgraph._dim_lengths
     whole = model_from_fgraph(rebuilt, mutate_fgraph=True)
+    order = {rv.name: position for position, rv in enumerate(model.free_RVs)}
+    whole.free_RVs.sort(key=lambda rv: order[rv.name])
     for rv, value in model.rvs_to_initial_values.items():
         if value is not None and not isinstance(value, Variable):
             whole.set_initval(whole[rv.name], value)

@@ -97,7 +97,7 @@ def require_finite(found: Sweep) -> Sweep:
 def _extrapolated(history: list[tuple[Point, Point]]) -> Point:
     """Anderson's mixing of some sweeps' starts and ends: the combination whose next move should be smallest."""
     starts, ends = (np.array([np.concatenate(pair[side]) for pair in history]) for side in (0, 1))
-    units = np.abs(ends).max(axis=0)
+    units = np.maximum(np.abs(starts), np.abs(ends)).max(axis=0)
     moves = (ends - starts) / np.where(units > 0, units, 1.0)
     changes = np.diff(moves, axis=0)
     weights = np.linalg.lstsq(changes @ changes.T, changes @ moves[-1], rcond=1e-13)[0]

@@ -16,8 +16,9 @@ from pymc_conjugate.planning.variational.local import LabelBatch, Local
 from pymc_conjugate.planning.variational.objective import Objective, chunks
 
 _SLACK_ROWS = 1024
-_MOST_WEIGHTS = 1000
-_WEIGHT_WORK = 2e8
+_SLACK_WORK = 40
+_FEWEST_WEIGHTS = 400
+_WEIGHT_WORK = 2.5e7
 _CACHE_ELEMENTS = 1 << 17
 _ORDER_DRAWS = 2000
 
@@ -93,7 +94,7 @@ class MeanField:
 
     @np.errstate(all="ignore")
     def log_weights(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        """With the local variables integrated out, and from at most 1,000 draws.
+        """With the local variables integrated out, and from fewer draws if the model is large.
 
         The bound's part comes from the summed statistics. Only its slack, which is small and never negative, needs
         the rows, and a sample of those is enough.
@@ -104,7 +105,8 @@ class MeanField:
         statistics, step = self.statistics(), objective.step
         slacks = [(batch.slack(statistics), scale) for batch, scale in batches]
         totals = objective.padded(objective.fixed) + objective.padded(self.last.totals)
-        size = int(min(size, np.clip(_WEIGHT_WORK / step.work, 100, _MOST_WEIGHTS / (1 + bool(slacks)))))
+        work = step.work + _SLACK_WORK * sum(len(rows) for _, rows in chosen)
+        size = min(size, max(int(_WEIGHT_WORK / work), _FEWEST_WEIGHTS))
         state, coordinates, log_gaussian = self.draw_globals(size, rng)
         found = self.last.elbo - self.q.own - log_gaussian
         for part in slices(size, _CACHE_ELEMENTS / (step.work / 3 + 3 * _SLACK_ROWS * len(slacks))):

@@ -82,9 +82,16 @@ def best_start(objective: Objective, rng: np.random.Generator, starts: int, on_s
         return goal[0] and len(elbo) > 3 and elbo[-1] + patience * (elbo[-1] - elbo[-4]) / 3 < goal[1]
 
     for point in points:
-        limits = {"max_iter": sweeps, "tolerance": tolerance * objective.rows, "is_hopeless": is_hopeless}
         try:
-            found = climb(objective, lambda: batches, point, on_step=on_step, **limits)
+            found = climb(
+                objective,
+                lambda: batches,
+                point,
+                max_iter=sweeps,
+                tolerance=tolerance * objective.rows,
+                on_step=on_step,
+                is_hopeless=is_hopeless,
+            )
         except NotConjugateError as error:
             errors.append(error)
             continue

@@ -25,7 +25,6 @@ _GROWTH = 1.4
 _FEW_ROWS = 1_000_000
 _LOSS_PER_ROW = 2e-5
 _AVERAGED_STEPS = 3
-_LEVEL_GAIN = 1e-3
 
 
 def _minibatch(objective: Objective, count: int, rng: np.random.Generator) -> Iterator[tuple[Batch, float]]:
@@ -79,8 +78,8 @@ def fit_svi(
                 return Climb(last._replace(elbo=elbo[-1]), elbo, is_quiet, loss)
             previous = last.q.statistics, rate * gradient, rate
             point = Point(objective.padded(point.totals) + rate * gradient, last.q.moments)
-        limits = {"max_iter": max_iter - len(elbo), "tolerance": max(level_gain(objective), _LEVEL_GAIN)}
-        finish = climb(objective, lambda: all_rows(objective), point, on_step=on_step, **limits)
+        left, gain = max_iter - len(elbo), level_gain(objective)
+        finish = climb(objective, lambda: all_rows(objective), point, max_iter=left, tolerance=gain, on_step=on_step)
         return finish._replace(elbo=elbo + finish.elbo)
 
     return fit_mean_field(graph, rng, factorised, run)

@@ -132,7 +132,8 @@ def _member(site: Site, width: int, part: Component, k: int, count: int, size: i
         and len(owner) % size == 0
         and np.array_equal(owner, np.arange(size).repeat(len(owner) // size))
     ):
-        owner, width = None, width * len(owner) // size
+        width *= len(owner) // size
+        owner = None
     if owner is not None:
         order, lengths = np.argsort(owner, kind="stable"), np.bincount(owner, minlength=size)
         starts = np.cumsum(lengths) - lengths

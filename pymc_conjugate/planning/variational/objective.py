@@ -14,7 +14,7 @@ from pymc_conjugate.graph.expressions import postorder
 from pymc_conjugate.graph.mixtures import label_mixtures
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.monomials import Monomials
-from pymc_conjugate.graph.residuals import zero_sum_axes
+from pymc_conjugate.graph.residuals import GAUSSIAN_PRIORS, zero_sum_axes
 from pymc_conjugate.graph.topics import as_mixtures
 from pymc_conjugate.numerics import State, slices
 from pymc_conjugate.planning import reasons
@@ -29,9 +29,7 @@ from pymc_conjugate.planning.variational.statistics import Statistics
 CHUNK_ROWS = 1 << 14
 """Rows are read this many at a time, which keeps their arrays in the processor's cache."""
 
-_HAS_MESSAGES = frozenset(
-    {*RATE_CHILDREN, *PROBABILITY_CHILDREN, "Categorical", "MvNormal", "ZeroSumNormal", "RandomWalk", "AR"}
-)
+_HAS_MESSAGES = frozenset({*RATE_CHILDREN, *PROBABILITY_CHILDREN, "Categorical", *GAUSSIAN_PRIORS})
 _MOST_CHUNK_ENTRIES = 1 << 21
 
 
@@ -39,6 +37,15 @@ def _is_ascending(graph: ModelGraph, name: str) -> bool:
     transform = graph.latents[name].transform
     is_plain = type(transform) is Ordered and transform.ascending and not transform.positive
     return is_plain and graph.factors[name].kind == "Normal"
+
+
+def _is_in_shape(graph: ModelGraph, factor: Factor) -> bool:
+    """Whether an unknown is in a parameter that a rate's message takes for data."""
+    if factor.kind not in RATE_CHILDREN or factor.kind in {"Normal", "LogNormal"}:
+        return False
+    return bool(
+        graph.expressions.mask(*(var for key, var in factor.params.items() if key != RATE_CHILDREN[factor.kind].slot))
+    )
 
 
 def chunks(size: int) -> Iterator[np.ndarray]:
@@ -108,7 +115,7 @@ class Objective:
             alone = [
                 child for child in graph.children(name) if graph.mask(child) == bit and child.name not in stand_ins
             ]
-            own += [child for child in alone if child.kind not in _HAS_MESSAGES]
+            own += [child for child in alone if child.kind not in _HAS_MESSAGES or _is_in_shape(graph, child)]
         return own
 
     def _layout(self, names: list[str]) -> Layout:
