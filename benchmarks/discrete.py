@@ -4,7 +4,7 @@
 
 `propagation` adds pgmpy's BeliefPropagation, which may take many minutes, and runs only when it is named.
 
-Times are CPU seconds from the built model to the answer, without imports; memory is the peak that NumPy allocates.
+Times are the least of three, in CPU seconds from the built model to the answer. Memory is the peak within `solve`.
 """
 
 import sys
@@ -19,10 +19,13 @@ import pytensor.tensor as pt
 import pymc_conjugate as pmc
 
 
-def timed(call, *arguments):
-    start = time.process_time()
-    result = call(*arguments)
-    return time.process_time() - start, result
+def timed(call, *arguments, repeats=3):
+    seconds = []
+    for _ in range(repeats):
+        start = time.process_time()
+        result = call(*arguments)
+        seconds.append(time.process_time() - start)
+    return min(seconds), result
 
 
 def random_network(nodes, width, share_observed, rng):
@@ -80,7 +83,7 @@ def network(with_propagation=False):
         print(f"All marginals of 200 nodes, treewidth 5, {share:.0%} observed: {seconds:.2f} s")
         for name, method in pgmpy_methods(nodes).items():
             if name == "VariableElimination" or with_propagation:
-                theirs, found = timed(method)
+                theirs, found = timed(method, repeats=1 if with_propagation else 3)
                 gap = max(abs(found[key] - ours[key]) for key in ours)
                 print(f"    pgmpy {name}: {theirs:.2f} s, {theirs / seconds:.1f} times as long, largest gap {gap:.0e}")
 
