@@ -225,10 +225,37 @@ def test_bambi_models_take_the_route(formula, family, link):
     assert posterior["x"].quantile(0.05) > 0
 
 
-def test_flat_prior_with_separation_is_improper():
-    model = build(lambda: pm.Bernoulli("y", logit_p=pm.Flat("slope") * X, observed=X > 0))
-    with pytest.raises(ValueError, match=r"improper.*slope.*separated"):
-        pmc.sample(model=model, **QUIET)
+@pytest.mark.parametrize(
+    "respond",
+    [
+        lambda b: pm.Bernoulli("y", logit_p=b[0] + b[1] * X, observed=X > 0),
+        lambda b: pm.Poisson("y", pt.exp(b[0] + b[1] * GROUP), observed=COUNTS * GROUP),
+        lambda b: pm.Bernoulli("y", logit_p=pm.Normal("u", b, pm.HalfNormal("sd"))[GROUP], observed=np.ones(12)),
+    ],
+)
+def test_flat_prior_with_separation_is_improper(respond):
+    with pytest.raises(ValueError, match=r"improper.* b,.*separated"):
+        pmc.sample(model=build(lambda: respond(pm.Flat("b", shape=2))), **QUIET)
+
+
+def test_the_heaviest_of_many_modes_is_found():
+    rng = np.random.default_rng(0)
+    time = rng.uniform(0, 20, 200)
+    with pm.Model():
+        phase, b = pm.Uniform("frequency", 0, 6) * time, pm.Normal("b", 0, 2, shape=3)
+        counts = rng.poisson(np.exp(1 + np.sin(4.3 * time)))
+        pm.Poisson("y", pt.exp(b[0] + b[1] * pt.sin(phase) + b[2] * pt.cos(phase)), observed=counts)
+        posterior = pmc.sample(**QUIET).posterior
+    assert posterior.attrs["conjugate_kernel"] == "independence"
+    assert np.abs(posterior["frequency"] - 4.3).max() < 0.1
+
+
+def test_equal_modes_that_need_different_sites_are_declined():
+    with pm.Model():
+        b, early = pm.Normal("b", 3, 2, shape=2), pm.math.sigmoid(pm.Uniform("change", 0, 45) - np.arange(60))
+        pm.Poisson("y", pt.exp(b[0] * early + b[1] * (1 - early)), observed=np.repeat([200, 10, 200], 20))
+        with pytest.raises(pmc.NotConjugateError, match="separate modes"):
+            pmc.sample(method="laplace", **QUIET)
 
 
 def test_nan_in_a_covariate_is_named():

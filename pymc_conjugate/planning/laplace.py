@@ -37,8 +37,6 @@ class Laplace(Route):
     ----------
     marginal
         The model with the sites in place of their likelihoods, and the block integrated out.
-    start
-        A point of `space` at which the density is finite.
     work
         Roughly how many array elements the approximation costs for each point of `space`.
     budget
@@ -51,7 +49,6 @@ class Laplace(Route):
     block: "SiteBlock"
     marginal: Marginal
     space: Unconstrained
-    start: np.ndarray
     work: int
     budget: float
     forced: bool
@@ -104,13 +101,8 @@ def plan(structure: Structure, *, forced: bool) -> Laplace:
 
     factors = [graph.factors[factor.name] for candidate in chosen for factor in candidate.factors]
     block = SiteBlock(graph, names, factors, predictors)
-    marginal, start = Marginal(graph, [block]), np.zeros(space.size)
-    state, _ = space.constrain(start[None])
-    marginal.recentre(state)
-    if not np.isfinite(marginal.log_density(state)).all():
-        state = valid_state(marginal, space, np.random.default_rng(0))
-        start = space.unconstrain(state)[0]
-    work = marginal.work(state)
+    marginal = Marginal(graph, [block])
+    work = marginal.work(valid_state(marginal, space, np.random.default_rng(0)))
     budget = math.inf if forced else _NUTS_FIXED_WORK + _NUTS_WORK_PER_ROW * (block.row_work + 6 * graph.size(*names))
     if rest and work > budget:
         raise NotConjugateError(f"each draw would cost about {work:.0e} operations, more than NUTS needs")
@@ -123,7 +115,6 @@ def plan(structure: Structure, *, forced: bool) -> Laplace:
         block=block,
         marginal=marginal,
         space=space,
-        start=start,
         work=work,
         budget=budget,
         forced=forced,

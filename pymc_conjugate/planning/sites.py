@@ -24,7 +24,7 @@ _CACHED_ELEMENTS = 1 << 15
 # Three-point Gauss-Hermite quadrature.
 _NODES, _NODE_WEIGHTS = np.array([[-(3**0.5)], [0.0], [3**0.5]]), np.array([1, 4, 1]) / 6
 # A badly fitted row has slope but no curvature. Its site is kept this near, so that no huge squares cancel.
-_FARTHEST_SITE = 30.0
+_FARTHEST_SITE = 1000.0
 
 
 class Sites:

@@ -1,80 +1,24 @@
-"""Fits the sites and a proposal for the hyperparameters to each other. A poor fit costs speed, not correctness."""
+"""Fits the sites and a proposal for the hyperparameters to each other."""
 
 import numpy as np
 
 from pymc_conjugate.engines.hyperparameters import Target
+from pymc_conjugate.engines.laplace.newton import SiteFit
 from pymc_conjugate.engines.laplace.whitened import Whitened
 from pymc_conjugate.engines.modes import Mode, climb
 from pymc_conjugate.engines.proposal import Proposal
-from pymc_conjugate.errors import BadInputError, NotConjugateError
+from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import State, batch_size, select, slices
-from pymc_conjugate.planning.route import listed
-from pymc_conjugate.planning.sites import SiteBlock, SiteConditional
 
-_MOST_NEWTON_STEPS = 60
 _MOST_ROUNDS = 12
-_SPREAD_DRAWS = 48
+_MOST_SEARCHES = 3
+_MOST_VISITS = 3
 _PROBES = 500
-# On the scale of the predictors: the widest Normal that three nodes can average over, and the longest risky step.
-_WIDEST_SPREAD = 1.5
-_LONGEST_STEP = 3.0
-
-
-class _SiteFit:
-    """Newton's method on the likelihood averaged over each predictor's uncertainty.
-
-    At the mode itself, the skewness of many small groups would add up to a shift of the whole approximation.
-    """
-
-    def __init__(self, block: SiteBlock, rng: np.random.Generator) -> None:
-        self._block = block
-        self._white = rng.standard_normal((block.basis.size, _SPREAD_DRAWS))
-        self._spreads: list[np.ndarray | float] = [0.0] * len(block.sites)
-
-    def measure_spreads(self, state: State) -> None:
-        conditional = self._block.condition(state)
-        mean, draws = self._mean(conditional), conditional.elements(self._white.copy())
-        with np.errstate(all="ignore"):
-            for i, sites in enumerate(self._block.sites):
-                moves = sites.predictors(conditional.features, draws) - sites.predictors(conditional.features, mean)
-                self._spreads[i] = np.fmin(np.sqrt(np.square(moves).mean(axis=0)), _WIDEST_SPREAD)
-
-    def _mean(self, conditional: SiteConditional) -> np.ndarray:
-        return conditional.elements(np.zeros((len(self._white), 1)))
-
-    def run(self, state: State) -> bool:
-        """Refit until the predictors stay where their sites were fitted. Returns whether they came to rest."""
-        block = self._block
-        for step in range(_MOST_NEWTON_STEPS):
-            conditional = block.condition(state)
-            mean, features = self._mean(conditional), conditional.features
-            if not np.isfinite(mean).all():
-                return False
-            etas = [sites.predictors(features, mean)[0] for sites in block.sites]
-            moves = [eta - sites.centre for eta, sites in zip(etas, block.sites, strict=True)]
-            gain = sum(sites.precision @ np.square(move) for move, sites in zip(moves, block.sites, strict=True))
-            if step and all(np.abs(move).max() < 0.3 for move in moves) and gain < 0.3 + 0.002 * len(mean):
-                return True
-            with np.errstate(all="ignore"):
-                for sites, eta, move, spread in zip(block.sites, etas, moves, self._spreads, strict=True):
-                    dispersion = sites.dispersion(features)
-                    # A row that moves ever further to the side of its data may go as far as it likes.
-                    is_safe = sites.tile.response.slope(eta[None], dispersion)[0] * move >= 0
-                    limited = sites.centre + np.clip(move, -_LONGEST_STEP, _LONGEST_STEP)
-                    sites.fit(np.where(is_safe, eta, limited), spread, dispersion)
-            block.refresh()
-        return False
-
-    def require_bounded(self, state: State, flat: list[str]) -> None:
-        """Fit, and raise `BadInputError` if that drives latents with a Flat prior off to infinity."""
-        before = self._block.condition(state).mean()
-        if not self.run(state):
-            after = self._block.condition(state).mean()
-            if runaway := [name for name in flat if not np.allclose(before[name], after[name], rtol=0.5, atol=0)]:
-                raise BadInputError(
-                    f"The posterior is improper: the data do not bound {listed(runaway)}, and a Flat prior adds"
-                    " nothing. The outcomes are separated, or a group has only zeros; use a Normal prior."
-                )
+# Modes are one if they are this many standard deviations apart or fewer.
+_SAME_MODE = 3.0
+# In logs: how far below the best a mode still matters, and how far another mode's sites may understate it.
+_NEGLIGIBLE, _UNDERSTATED = 8.0, 3.0
+_NO_FIT = "no Laplace approximation was found"
 
 
 def _target(model: Whitened, rng: np.random.Generator, cores: int) -> Target:
@@ -89,28 +33,55 @@ def _target(model: Whitened, rng: np.random.Generator, cores: int) -> Target:
             elements = (conditional.coloured(np.tile(side, len(found))) for side in sides)
             return found + sum(map(conditional.remainder, elements)) / len(sides)
 
-    return Target(route.marginal.graph, route.space, of_state, model.given_work + 2 * model.block_work, cores)
+    return Target(
+        route.marginal.graph,
+        route.space,
+        of_state,
+        model.given_work + 2 * model.block_work,
+        cores,
+        route.marginal.recentre,
+    )
 
 
-def _settle(model: Whitened, fit: _SiteFit, target: Target, point: np.ndarray) -> None:
+def _settle(fit: SiteFit, target: Target, mode: Mode) -> Mode:
     """Alternate between the sites and the nearest mode of the hyperparameters until neither moves the other."""
-    scale = np.full(len(point), 0.3)
     for _ in range(_MOST_ROUNDS):
-        if not np.isfinite(height := target.log_density(point[None])).all():
-            return
+        fit(target.space.constrain(mode.point[None])[0])
+        start = mode.point[None]
+        if not np.isfinite(height := target.log_density(start)).all():
+            raise NotConjugateError(_NO_FIT)
         with np.errstate(all="ignore"):
-            modes: list[Mode] = climb(target.log_density, point[None], height, scale, [])
-        distance, point, scale = (
-            modes[0].distance(point[None])[0],
-            modes[0].point,
-            np.linalg.norm(modes[0].root, axis=1),
-        )
-        state, _ = model.space.constrain(point[None])
-        model.route.marginal.recentre(state)
-        fit.measure_spreads(state)
-        fit.run(state)
-        if distance < 1:
-            return
+            mode = climb(target.log_density, start, height, np.linalg.norm(mode.root, axis=1), [])[0]
+        if mode.distance(start)[0] < 1:
+            break
+    return mode
+
+
+def _is_among(mode: Mode, others: list[Mode]) -> bool:
+    return any(other.distance(mode.point[None])[0] <= _SAME_MODE for other in others)
+
+
+def _modes(fit: SiteFit, target: Target, rng: np.random.Generator) -> list[Mode]:
+    """The hyperparameters' modes, with the sites left at the heaviest.
+
+    Sites fitted at one mode understate the others. So the first search uses sites fitted to each row's own data, and
+    every mode found is weighed with sites of its own.
+    """
+    modes, visited, peaks = target.modes(rng), list[Mode](), list[Mode]()
+    for _ in range(_MOST_SEARCHES):
+        if not (fresh := [mode for mode in modes[:_MOST_VISITS] if not _is_among(mode, visited + peaks)]):
+            break
+        visited += fresh
+        peaks += [_settle(fit, target, mode) for mode in fresh]
+        if (best := max(peaks, key=lambda peak: peak.log_mass)) is not peaks[-1]:
+            _settle(fit, target, best)
+        modes = target.modes(rng)
+    rivals = [peak for peak in peaks if peak.log_mass > best.log_mass - _NEGLIGIBLE and not _is_among(peak, [best])]
+    for rival in rivals:
+        if not target.log_density(rival.point[None])[0] > rival.log_density - _UNDERSTATED:
+            raise NotConjugateError("the posterior has separate modes that no one approximation serves")
+    missed = [peak for peak in (best, *rivals) if not _is_among(peak, modes)]
+    return sorted(modes + missed, key=lambda mode: -mode.log_mass)
 
 
 def _require_finite_predictors(model: Whitened, proposal: Proposal) -> None:
@@ -127,20 +98,16 @@ def _require_finite_predictors(model: Whitened, proposal: Proposal) -> None:
 def approximate(model: Whitened, rng: np.random.Generator, cores: int) -> Proposal | None:
     """Fit the block's sites and check it against the model. Returns a proposal for the hyperparameters, if any."""
     route, proposal = model.route, None
-    graph, fit = route.marginal.graph, _SiteFit(route.block, rng)
-    state, _ = route.space.constrain(route.start[None])
-    fit.require_bounded(state, [name for name in route.block.names if graph.factors[name].kind == "Flat"])
-    route.marginal.recentre(state)
-    fit.measure_spreads(state)
-    fit.run(state)
+    state: State = {}
+    fit = SiteFit(route, rng)
     if route.space.size:
         target = _target(model, rng, cores)
-        _settle(model, fit, target, route.start)
-        modes = target.modes(rng)
-        proposal = target.proposal(modes, rng)
+        proposal = target.proposal(_modes(fit, target, rng), rng)
         _require_finite_predictors(model, proposal)
         state, _ = route.space.constrain(proposal.starts(rng, 3))
+    else:
+        fit(state)
     if not np.isfinite(route.marginal.log_density(state)).all():
-        raise NotConjugateError("no Laplace approximation was found")
+        raise NotConjugateError(_NO_FIT)
     route.marginal.verify(state, rng)
     return proposal

@@ -151,12 +151,7 @@ def sample(model: Whitened, proposal: Proposal | None, options: Options) -> Draw
     return Draws(
         state,
         {"lp": chains.log_density, "accepted": chains.accepted, "acceptance_rate": chains.acceptance_rate},
-        {
-            "conjugate_kernel": "independence",
-            "conjugate_thinning": thinning,
-            "conjugate_tries": tries,
-            "pareto_k": pareto_k(chains.log_weights),
-        },
+        {"conjugate_kernel": "independence", "conjugate_thinning": thinning, "conjugate_tries": tries},
         convergence_warnings(state, options.chains),
     )
 
