@@ -38,8 +38,9 @@ def _description(stream: Stream, reduced: Collection[str]) -> dict[str, dict[str
     """
     graph, labels, found = stream.graph, Labels(stream.graph), {}
     state = {name: np.stack([scattered(graph, name, shift) for shift in (0.0, 0.3)]) for name in graph.latents}
-    for name, factor in (graph.factors | stream.observed).items():
-        found[name] = entry = {"kind": factor.kind, "layout": "", "numbers": []}
+    for name, factor in {**graph.factors, **stream.observed}.items():
+        entry: dict[str, Any] = {"kind": factor.kind, "layout": "", "numbers": []}
+        found[name] = entry
         if name in graph.latents:
             like = labels.array(name, np.broadcast_to(0, graph.shape(name)))
             coords = [list(map(str, like[dim].values)) for dim in like.dims]
@@ -114,7 +115,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, np.nd
 
 def _difference(stream: Stream, contents: dict[str, Any]) -> str | None:
     """How the model differs from the saved one, if it does."""
-    saved, factors = contents["model"], stream.graph.factors | stream.observed
+    saved, factors = contents["model"], {**stream.graph.factors, **stream.observed}
     if names := sorted(saved.keys() ^ factors.keys()):
         return f"only one of them has {', '.join(names)}"
     for name, entry in saved.items():

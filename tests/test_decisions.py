@@ -110,6 +110,23 @@ def test_draw_follows_the_updates(is_gaussian):
     assert posterior.draw(1)["p"].sel(arm="B") == posterior.draw(1)["p"][1] != posterior.draw()["p"][1]
 
 
+def test_draw_after_updating_a_regression_with_unknown_noise():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(12, 2)), 1e6 + rng.normal(size=12)
+
+    def write():
+        v = pm.InverseGamma("v", 3, 2)
+        a, b = pm.Normal("a", 1e6, 3 * v**0.5), pm.Normal("b", 0, v**0.5, shape=2)
+        pm.Normal("y", a + pm.Data("x", x[:3]) @ b, 2 * v**0.5, observed=y[:3])
+
+    posterior = pmc.solve(build(write)).update({"x": x[3:10], "y": y[3:10]}).update({"x": x[10:], "y": y[10:]})
+    draws = [posterior.draw(rng) for _ in range(2000)]
+    for name in "vab":
+        marginal = posterior.marginal(name)
+        values = np.array([draw[name].values for draw in draws])
+        assert_matches(values.reshape(2, 1000, -1), marginal.mean(), marginal.std())
+
+
 def test_plots_show_the_exact_curves_and_plain_labels():
     import matplotlib.pyplot as plt
 

@@ -28,11 +28,8 @@ def _triangles(group: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.nd
         height = max(min(-(-len(group) // int(is_long.sum())), _BLOCK_ELEMENTS // width), 2 * width)
         blocks = -(-counts // height)
         stack = np.zeros((blocks.sum() * height, width))
-        if len(counts) == 1:
-            stack[: len(values)] = values
-        else:
-            order = np.argsort(group.astype(np.min_scalar_type(len(counts))), kind="stable")
-            stack[np.repeat((np.cumsum(blocks) - blocks) * height, counts) + ramps(counts)] = values.take(order, axis=0)
+        order = np.argsort(group.astype(np.min_scalar_type(len(counts))), kind="stable")
+        stack[np.repeat((np.cumsum(blocks) - blocks) * height, counts) + ramps(counts)] = values.take(order, axis=0)
         values = np.linalg.qr(stack.reshape(-1, height, width), mode="r").reshape(-1, width)
         group = np.repeat(np.arange(len(counts)), blocks * width)
     groups, rows = zip(*done, (group, values), strict=True)
@@ -66,9 +63,14 @@ class RowSummary(NamedTuple):
     def of(cls, index: Sequence[np.ndarray], values: np.ndarray, counts: np.ndarray, constant: float) -> Self:
         """The summary of some rows. `index` comes as sets of columns, of which those of length one broadcast."""
         varying = [column for part in index if len(part) > 1 for column in part.T if column.min() < column.max()]
-        first, group = distinct_rows(*varying) if varying else (np.zeros(1, dtype=int), np.zeros(len(values), int))
-        group, values = _triangles(group, values)
-        rows = [part[first[group] % max(len(part), 1)] for part in index]
+        if varying:
+            first, group = distinct_rows(*varying)
+            group, values = _triangles(group, values)
+            kept = first[group]
+        else:
+            values = np.linalg.qr(values, mode="r") if len(values) > values.shape[1] else values
+            kept = np.zeros(len(values), dtype=int)
+        rows = [part[kept % max(len(part), 1)] for part in index]
         return cls(np.concatenate(rows, axis=1), values, counts, constant, len(values))
 
     def compressed(self) -> Self:

@@ -30,7 +30,7 @@ class Term(NamedTuple):
     """
 
     table: tuple[int, ...]
-    index: np.ndarray
+    index: np.ndarray  # type: ignore[assignment]
     coefficient: np.ndarray
 
 

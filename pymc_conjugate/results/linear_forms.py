@@ -79,7 +79,8 @@ class LinearForms:
     def _sources(self, var: Variable) -> tuple[list[GaussianConditional], list[str]]:
         """The solved blocks, and the Normal latents without data (children first), that `var` is affine in."""
         graph, use = self._graph, AffineUse(self._graph.expressions)
-        blocks, unsolved, mask, blocked = {}, [], graph.expressions.mask(var), use.add(var)
+        blocks: dict[GaussianConditional, None] = {}
+        unsolved, mask, blocked = [], graph.expressions.mask(var), use.add(var)
         for name in reversed(list(graph.latents)):
             if not mask & graph.expressions.bits([name]):
                 continue
@@ -180,6 +181,12 @@ class LinearForms:
                 white = white.T.reshape(part.stop - part.start, width, -1)
                 found[part] += white @ white.mT
         return found
+
+    def loadings(self, gaussian: GaussianConditional) -> np.ndarray | None:
+        """Each row as a function of one block's standard Normal coordinates; None if it has other sources too."""
+        if self._noises or [block for block, _ in self._forms] != [gaussian]:
+            return None
+        return gaussian.whitened(self._forms[0][1]).T
 
     def are_independent(self, width: int) -> bool:
         """Whether no two rows in a run of `width` share a source, a scale, or a chain of precisions."""

@@ -6,7 +6,6 @@ from functools import cached_property
 from itertools import accumulate
 from os import PathLike
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -30,19 +29,9 @@ if TYPE_CHECKING:
     from pymc_conjugate.planning.streaming.batches import Data, Seen
     from pymc_conjugate.planning.streaming.stream import Stream
     from pymc_conjugate.results.questions import Questions
+    from pymc_conjugate.results.quick_draws import QuickDraws
 
 _MOST_SHOWN = 20
-_TEMPLATES: WeakKeyDictionary[Planner, dict[str, xr.DataArray]] = WeakKeyDictionary()
-
-
-def _templates(planner: Planner) -> dict[str, xr.DataArray]:
-    """A labelled array for each latent. Labelling afresh would take longer than an update and a draw together."""
-    if planner not in _TEMPLATES:
-        graph, labels = planner.graph, Labels(planner.graph)
-        _TEMPLATES[planner] = {
-            name: labels.array(name, np.broadcast_to(0, graph.shape(name))) for name in graph.latents
-        }
-    return _TEMPLATES[planner]
 
 
 def summarise(marginals: Mapping[str, Any], graph: ModelGraph, ci_prob: float = 0.89) -> pd.DataFrame:
@@ -100,6 +89,12 @@ class Posterior:
         return Stream(self._planner, self._route)
 
     @cached_property
+    def _quick(self) -> "QuickDraws":
+        from pymc_conjugate.results.quick_draws import QuickDraws
+
+        return QuickDraws(self._planner.graph)
+
+    @cached_property
     def _questions(self) -> "Questions":
         from pymc_conjugate.results.questions import Questions
 
@@ -151,7 +146,8 @@ class Posterior:
         ('Beta', 5.0)
         """
         family, found = self._questions.params(name)
-        like = _templates(self._planner)[name]
+        graph = self._planner.graph
+        like = Labels(graph).array(name, np.broadcast_to(0, graph.shape(name)))
         seconds = {f"{dim}_bis": like[dim].values for dim in like.dims}
         variables = {
             key: ((*like.dims, *(seconds if extra is None else extra))[: np.ndim(values)], np.array(values))
@@ -319,8 +315,9 @@ class Posterior:
         >>> float(posterior.update({"y": [0, 0]}).marginal("p").mean())
         0.5
         """
-        stream = self._stream
-        return self._of(self._planner, stream, stream.added(self._seen or {}, data))
+        updated = self._of(self._planner, self._stream, self._stream.added(self._seen or {}, data))
+        updated._quick = self._quick
+        return updated
 
     def draw(self, random_seed: RandomState = None) -> dict[str, xr.DataArray]:
         """One joint draw of the free variables, as Thompson sampling needs.
@@ -342,15 +339,12 @@ class Posterior:
         planner = self._planner
         is_plain = random_seed is None or isinstance(random_seed, np.random.Generator)
         rng = np.random.default_rng(random_seed) if is_plain else get_random_generator(random_seed)
-        state = {}
-        if conditionals := self._seen is not None and self._stream.conditionals(self._seen):
-            for conditional in conditionals:
-                state |= conditional.draw(rng, 1)
-        else:
+        state = None if self._seen is None else self._quick.draw(self._stream, self._seen, rng)
+        if state is None:
             options = Options(1, 1, rng, set(planner.graph.latents) - set(planner.forward))
             state = engine_of(self._route).sample(self._route, options).state
         state = draw_forward(planner.graph, planner.forward, state, 1, rng)
-        return {name: like.copy(deep=False, data=state[name][0, ...]) for name, like in _templates(planner).items()}
+        return {name: like.copy(deep=False, data=state[name][0, ...]) for name, like in self._quick.templates.items()}
 
     def _compared(self, name: str, dim: str | None, draws: int, seed: RandomState) -> tuple[xr.DataArray, xr.DataArray]:
         from pymc_conjugate.results.arms import compare
@@ -361,9 +355,8 @@ class Posterior:
         rng = get_random_generator(seed)
 
         def draw(size: int) -> np.ndarray:
-            return self.sample(size, chains=1, random_seed=rng.spawn(1)[0], var_names=[name])["posterior"][name].values[
-                0
-            ]
+            tree = self.sample(size, chains=1, random_seed=rng.spawn(1)[0], var_names=[name])
+            return tree["posterior"].dataset[name].to_numpy()[0]
 
         return compare(self._planner.graph, self._questions.answers, name, dim, draws, draw)
 

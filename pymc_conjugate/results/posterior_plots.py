@@ -59,12 +59,12 @@ def _ends(distribution: Any) -> np.ndarray:
     return np.array([np.maximum(low, first - reach), np.minimum(high, third + reach)], dtype=float)
 
 
-def _curves(distribution: Any, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _curves(distribution: Any, ends: np.ndarray) -> tuple[Any, Any]:
     """Each element's density between its ends, as (point, ...). It is made for all elements in one call."""
     if not is_discrete(distribution):
-        grid = np.linspace(*ends, _POINTS)
+        grid = np.linspace(ends[0], ends[1], _POINTS)
         return grid, distribution.pdf(grid)
-    grid = np.round(np.linspace(*ends, min(int(np.max(ends[1] - ends[0])) + 1, _POINTS)))
+    grid = np.round(np.linspace(ends[0], ends[1], min(int(np.max(ends[1] - ends[0])) + 1, _POINTS)))
     return grid, distribution.pmf(grid)
 
 
@@ -108,7 +108,7 @@ def updates(graph: ModelGraph, name: str, marginals: Iterable[Any], ci_prob: flo
     """Each element's median and interval after each batch."""
     if not 0 < ci_prob < 1:
         raise ValueError(f"ci_prob must be between 0 and 1, not {ci_prob}.")
-    steps = np.array([[marginal.ppf(0.5 + side * ci_prob / 2) for side in (-1, 0, 1)] for marginal in marginals])
+    steps: Any = np.array([[marginal.ppf(0.5 + side * ci_prob / 2) for side in (-1, 0, 1)] for marginal in marginals])
     elements = _elements(graph, name, steps.shape[2:], most)
     figure, [axes] = _panels(1)
     lines = []
@@ -135,9 +135,8 @@ def predictive(graph: ModelGraph, name: str, distribution: Any, most: int, *, is
         figure, [axes] = _panels(1)
         rows = np.arange(math.prod(shape))
         for mass, width in ((0.89, 1.0), (0.5, 3.0)):
-            axes.vlines(
-                rows, *map(np.ravel, distribution.interval(mass)), linewidth=width, label=f"{mass:.0%} interval"
-            )
+            low, high = distribution.interval(mass)
+            axes.vlines(rows, np.ravel(low), np.ravel(high), linewidth=width, label=f"{mass:.0%} interval")
         axes.plot(rows, np.ravel(distribution.median()), ".", color="black", markersize=3, label="median")
         axes.set(xlabel="row", ylabel=plot_label(name))
         axes.legend(frameon=False)

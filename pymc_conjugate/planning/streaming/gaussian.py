@@ -39,10 +39,14 @@ class GaussianReducer(Reducer[RowSummary]):
             raise intake.refusal(
                 f"its data meet the unknowns in {blocked}, so they do not reduce to statistics"
             ) from None
+        except (IndexError, ValueError):
+            raise intake.refusal("its mean fixes the number of rows") from None
+        axis = -2 if self._is_vector else None
+        # For each term: its table, the lengths of its index and its coefficient along a vector, and its width.
         self._layout = [
-            (term.table, *(x.shape[-2] if self._is_vector else 1 for x in term[1:]), term.index.shape[-1])
-            for term in terms
-            if term.table
+            (table, index.shape[axis] if axis else 1, coefficient.shape[axis] if axis else 1, index.shape[-1])
+            for table, index, coefficient in terms
+            if table
         ]
         self._count = expressions.size(self._scales) if not self._is_vector else 1
         self._is_verified = False
@@ -97,12 +101,14 @@ class GaussianReducer(Reducer[RowSummary]):
 
         pairs = list(zip(terms, self._layout, strict=True))
         columns = [flat(term.coefficient, length) for term, (_, _, length, _) in pairs]
-        values = np.concatenate([*columns, value.reshape(count, self._length)], axis=1)
+        columns.append(value.reshape(count, self._length))
+        # Column by column, as LAPACK wants them.
+        values = np.concatenate(columns, axis=1, out=np.empty((sum(x.shape[1] for x in columns), count)).T)
         if np.any(multiple != 1):
             multiple = np.broadcast_to(multiple, rows).reshape(count, 1)
             values /= multiple
             constant -= np.log(multiple, dtype=float).sum()
-        if not np.isfinite(np.vdot(values, values) + constant):
+        if not np.isfinite(np.vdot(values.T, values.T) + constant):
             return None
         scale = np.asarray(scale).astype(int)
         scale = scale.reshape(1, 1) if scale.size == 1 else np.broadcast_to(scale, rows).reshape(count, 1)
@@ -124,15 +130,22 @@ class GaussianReducer(Reducer[RowSummary]):
             raise disagreement(self.latents)
         self._is_verified = True
 
+    def terms(self, index: np.ndarray, values: np.ndarray) -> tuple[list[Term], np.ndarray]:
+        """A summary's means, with one term for each of `tables` after the first, and its values, as (row, entry)."""
+        found, rows, picked, used = [], len(values), 1, 0
+        for table, index_length, length, width in self._layout:
+            picks = index[:, picked : (picked := picked + index_length * width)].reshape(rows, index_length, width)
+            found.append(
+                Term(table, picks, values[:, used : (used := used + length * width)].reshape(rows, length, width))
+            )
+        return found, values[:, used:]
+
     def factors(self, statistics: RowSummary) -> list[Factor]:
         index, values, counts, *_ = statistics.compressed()
         rows, scale, name = len(values), index[:, 0], self.factor.name
-        means, index = [pt.zeros((rows, self._length))], index[:, 1:]
-        for table, index_length, length, width in self._layout:
-            picks, index = np.split(index, [index_length * width], axis=1)
-            coefficients, values = np.split(values, [length * width], axis=1)
-            picked = self._terms.table(table)[picks.reshape(rows, index_length, width)]
-            means.append((coefficients.reshape(rows, length, width) * picked).sum(axis=-1))
+        terms, values = self.terms(index, values)
+        means = [pt.zeros((rows, self._length))]
+        means += [(term.coefficient * self._terms.table(term.table)[term.index]).sum(axis=-1) for term in terms]
         # The rows that the factorisation took away still count, as rows that lie exactly on their mean.
         spare = pt.constant((counts - np.bincount(scale, minlength=len(counts))).astype(float))
         if self._is_vector:

@@ -13,7 +13,7 @@ from pymc_conjugate.graph.rows import Labels, exponents, mixing, read_by, trace_
 from pymc_conjugate.numerics import slices
 
 # A chunk of this many numbers and the arrays made from it stay in cache.
-_CHUNK_ELEMENTS = 1 << 17
+_CHUNK_ELEMENTS = 1 << 18
 _MOST_REMEMBERED = 1000
 
 
@@ -97,7 +97,7 @@ class Intake:
         expressions, factor = graph.expressions, self.factor
         powers = exponents(expressions, factor.params.values())
         readers = {
-            "sets a power of an unknown": powers + [factor.params["alpha"]] if factor.kind == "Weibull" else powers
+            "sets a power of an unknown": [*powers, factor.params["alpha"]] if factor.kind == "Weibull" else powers
         }
         for name, other in graph.factors.items():
             if name in graph.latents:
@@ -105,11 +105,11 @@ class Intake:
             elif other.kind == "Potential":
                 readers[f"feeds the Potential {name}"] = [other.value]
         touched = read_by(expressions, [root for roots in readers.values() for root in roots])
-        return {
-            var: f"{self.names[var]} {next(why for why, roots in readers.items() if var in read_by(expressions, roots))}"
-            for var in data
-            if var in touched
-        }
+        found = {}
+        for var in touched.intersection(data):
+            why = next(why for why, roots in readers.items() if var in read_by(expressions, roots))
+            found[var] = f"{self.names[var]} {why}"
+        return found
 
     def _step(self, shapes: tuple[ops.Shape, ...]) -> tuple[int, int]:
         """The rows in a batch and in each of its chunks, once the shapes are known to fit."""

@@ -29,7 +29,7 @@ def reduce_lazily(batches: Batches, data: dict[str, Any], lazy: list[str]) -> Se
     [whole] = dask.compute({name: values for name, values in data.items() if name not in cut})
     # One task holds the reducers, so that they cross the network once for each worker.
     worker = dask.delayed(_Worker(batches, whole, cut), traverse=False)
-    parts = [dask.delayed(_Worker.run)(worker, *chunk) for chunk in _chunks({name: data[name] for name in cut}, axes)]
+    parts = [dask.delayed(_Worker.run)(worker, chunk) for chunk in _chunks({name: data[name] for name in cut}, axes)]
     while len(parts) > 1:
         parts = [dask.delayed(merged)(*parts[start : start + _FAN_IN]) for start in range(0, len(parts), _FAN_IN)]
     return parts[0].compute()
@@ -39,11 +39,15 @@ class _Worker:
     def __init__(self, batches: Batches, whole: dict[str, Any], names: list[str]) -> None:
         self._batches, self._whole, self._names = batches, whole, names
 
-    def run(self, *columns: Any) -> Seen:
+    def run(self, columns: Iterable[Any]) -> Seen:
         return self._batches(self._whole | dict(zip(self._names, columns, strict=True)))
 
 
-def _chunks(columns: dict[str, Any], axes: Mapping[str, Any]) -> Iterable[tuple[Any, ...]]:
+def _packed(*columns: Any) -> tuple[Any, ...]:
+    return columns
+
+
+def _chunks(columns: dict[str, Any], axes: Mapping[str, Any]) -> Iterable[Any]:
     """Delayed pieces of the columns that hold the same rows."""
 
     def blocks(name: str, values: Any) -> list[Any]:
@@ -54,11 +58,15 @@ def _chunks(columns: dict[str, Any], axes: Mapping[str, Any]) -> Iterable[tuple[
     def is_sized(values: Any) -> bool:
         return not hasattr(values, "to_delayed") or (isinstance(values, da.Array) and not np.isnan(values.size))
 
-    if not any(map(is_sized, columns.values())):
-        # Partitions of one table: their lengths are unknown, and are compared when they are read.
-        pieces = [blocks(name, values) for name, values in columns.items()]
-        if len(set(map(len, pieces))) == 1:
-            return zip(*pieces, strict=True)
+    first = next(iter(columns.values()))
+    if all(hasattr(x, "to_dask_array") and x.npartitions == first.npartitions for x in columns.values()):
+        # Columns of one table are read together. Dask would join small partitions, which only costs memory here.
+        with dask.config.set({"optimization.tune.active": False}):
+            others = list(columns.values())[1:]
+            packed = first.map_partitions(
+                _packed, *others, meta=(None, object), align_dataframes=False, enforce_metadata=False
+            )
+            return packed.to_delayed()
     arrays = {
         name: values.to_dask_array(lengths=True) if hasattr(values, "to_dask_array") else da.asarray(values)
         for name, values in columns.items()

@@ -92,7 +92,7 @@ class Reducer[S: Statistics](ABC):
         return found
 
     def __call__(self, arrays: list[np.ndarray], *, is_new: bool = True) -> S | None:
-        """The statistics of a batch, given as values of the intake's inputs. Only new rows have their groups checked."""
+        """The statistics of some values of the intake's inputs. Only new rows have their groups checked."""
         found = None
         with np.errstate(all="ignore"):
             for chunk in self.intake.chunks(arrays):
@@ -163,7 +163,7 @@ def require_rows(shape: ops.Shape, *arrays: np.ndarray) -> None:
 
 
 def scattered(graph: ModelGraph, name: str, shift: float = 0.0) -> np.ndarray:
-    """An uneven value of a latent that is inside the support of every conjugate prior, and the same on every machine."""
+    """An uneven value of a latent, inside the support of every conjugate prior and the same on every machine."""
     shape, kind = graph.shape(name), graph.factors[name].kind
     value = 0.2 + 0.6 * ((np.arange(1, graph.size(name) + 1) * 0.6180339887 + shift) % 1).reshape(shape)
     if kind == "Wishart":

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import reduce
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pymc as pm
@@ -27,7 +27,8 @@ from pymc_conjugate.planning.streaming.reducer import Reducer, require_rows, sca
 _TALLIED_FROM = 2000
 # Up to this many rows of whole numbers are looked up one by one, in a memory of at most so many numbers.
 _RECALLED_ROWS = 16
-_MEMORY_ELEMENTS = 1 << 20
+_MEMORY_ELEMENTS = 1 << 18
+_WIDEST_RECALLED = 512
 
 
 class Messages(NamedTuple):
@@ -105,18 +106,20 @@ class MessageReducer(Reducer[Messages]):
 
     def __call__(self, arrays: list[np.ndarray], *, is_new: bool = True) -> Messages | None:
         """As for any reducer. A bandit sends the same few rows again and again, so their messages are remembered."""
-        if self._has_flat_rows and is_new and 0 < arrays[0].size <= _RECALLED_ROWS:
-            if all(x.dtype.kind in "biu" and x.ndim <= 1 and x.size == arrays[0].size for x in arrays):
-                rows = zip(*[x.ravel().tolist() for x in arrays], strict=True)
-                if len(self._memory) * self._size < _MEMORY_ELEMENTS and self._size <= 1024:
-                    return Messages(reduce(np.add, map(self._recalled, rows)))
+        size = arrays[0].size if self._has_flat_rows and is_new and self._size <= _WIDEST_RECALLED else 0
+        if 0 < size <= _RECALLED_ROWS and all(x.dtype.kind in "biu" and x.ndim <= 1 and x.size == size for x in arrays):
+            return Messages(
+                reduce(np.add, map(self._recalled, zip(*[x.ravel().tolist() for x in arrays], strict=True)))
+            )
         return super().__call__(arrays, is_new=is_new)
 
     def _recalled(self, row: tuple[int, ...]) -> np.ndarray:
-        if row not in self._memory:
+        if (found := self._memory.get(row)) is None:
             with np.errstate(all="ignore"):
-                self._memory[row] = self._chunk([np.array([x]) for x in row], is_new=True).flat
-        return self._memory[row]
+                found = self._chunk([np.array([x]) for x in row], is_new=True).flat
+            if len(self._memory) * self._size < _MEMORY_ELEMENTS:
+                self._memory[row] = found
+        return found
 
     def _chunk(self, chunk: list[np.ndarray], *, is_new: bool) -> Messages:
         if self._has_flat_rows and len(chunk[0]) >= _TALLIED_FROM and (tally := _tallied(chunk)) is not None:
@@ -161,6 +164,7 @@ class MessageReducer(Reducer[Messages]):
         found = []
         for name, (family, _) in self._links.items():
             x, weights = self.graph.latents[name].var.ravel(), self.increments(statistics, name)
+            children: list[tuple[Any, Any]]
             if issubclass(family, Gamma):
                 rate = x if family.sign > 0 else 1 / x
                 children = [(pm.Exponential.dist(rate), 0.0), (pm.Poisson.dist(rate), 0)]

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from pytensor.graph.basic import Variable
 
 from pymc_conjugate.errors import BadInputError, NotConjugateError
 from pymc_conjugate.families.messages import Message
@@ -84,7 +85,8 @@ class Stream:
 
     def _planned(self, names: tuple[str, ...]) -> Batches:
         """What reduces batches of these names, once they are known to make up whole rows."""
-        expressions, given = self.graph.expressions, {}
+        expressions = self.graph.expressions
+        given: dict[Variable, str] = {}
         for name in names:
             if name not in self._places:
                 raise unknown_name(name, self._places)
@@ -93,7 +95,8 @@ class Stream:
             if given.setdefault(var, name) != name:
                 raise BadInputError(f"{given[var]} and {name} are the same data; give one of them.")
         observed = [name for name, f in self.observed.items() if not read_by(expressions, [f.value]).isdisjoint(given)]
-        reducers, fixed, used = [], {}, set()
+        fixed: dict[str, tuple[Any, Exception]] = {}
+        reducers, used = [], set()
         for reducer in map(self.reducer, observed):
             intake = reducer.intake
             if missing := [self._names[var] for var in intake.required if var not in given]:
@@ -131,7 +134,8 @@ class Stream:
         return closed_form.plan(Structure(self.graph.rewritten(drop=dropped, factors=factors)), forced=True)
 
     @cached_property
-    def _start(self) -> Any:
+    def start(self) -> Any:
+        """The closed form before any statistics."""
         return self._route or self._plan(self.ignored)
 
     def conditionals(self, seen: Seen) -> list[Conditional] | None:
@@ -139,7 +143,7 @@ class Stream:
         if not self._is_scalar:
             return None
         found = []
-        for part in self._start.conditionals:
+        for part in self.start.conditionals:
             name, increments = part.block.names[0], None
             for observed, statistics in seen.items():
                 reducer = self._reducers[observed]
@@ -161,7 +165,7 @@ class Stream:
             seen = merged(seen, *own.values())
             route = self._plan({*own, *self.ignored}, self.factors(seen))
         else:
-            pairs = zip(conditionals, self._start.conditionals, strict=True)
+            pairs = zip(conditionals, self.start.conditionals, strict=True)
             gained = sum(float(new.log_evidence[0]) for new, old in pairs if new is not old)
-            route = replace(self._start, conditionals=conditionals, log_evidence=self._start.log_evidence + gained)
+            route = replace(self.start, conditionals=conditionals, log_evidence=self.start.log_evidence + gained)
         return replace(route, log_evidence=route.log_evidence + sum(part.constant for part in seen.values()))
