@@ -52,7 +52,7 @@ class ConjugateStep(BlockedStep):
 
     def __init__(
         self,
-        vars: Variable | Sequence[Variable],  # noqa: A002
+        vars: Variable | Sequence[Variable],
         model: BaseModel | None = None,
         *,
         rng: int | np.random.Generator | None = None,

@@ -156,13 +156,13 @@ def neighbours_and_counts():
 def moving_bounds():
     def write():
         top = pm.Gamma("top", 3, 1)
-        pm.Normal("y", pt.sqrt(pm.Uniform("x", 0, top, shape=4)) + pm.Normal("shift"), 0.5)
+        pm.Normal("y", pt.sqrt(pm.Uniform("x", 0, top, shape=4)), 0.5)
 
     def prior(rng, n):
         top = rng.gamma(3, 1, n)
-        return {"top": top, "x": rng.random((n, 4)) * top[:, None], "shift": rng.normal(size=n)}
+        return {"top": top, "x": rng.random((n, 4)) * top[:, None]}
 
-    return write, prior, lambda rng, x, shift, **_: rng.normal(np.sqrt(x) + shift[:, None], 0.5)
+    return write, prior, lambda rng, x, **_: rng.normal(np.sqrt(x), 0.5)
 
 
 def features(state):

@@ -11,8 +11,8 @@ from threadpoolctl import threadpool_limits
 from pymc_conjugate.engines.batches import with_progress
 from pymc_conjugate.engines.diagnostics import convergence_warnings
 from pymc_conjugate.engines.options import Draws, Options
-from pymc_conjugate.engines.summed import sample_jumps
-from pymc_conjugate.engines.warm_up import chains_of, explore, warm_up
+from pymc_conjugate.engines.summed import Jumps
+from pymc_conjugate.engines.warm_up import chains_of, explore, far_apart, time_between_draws, warm_up
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import State, batch_size
 from pymc_conjugate.planning.gibbs import Gibbs
@@ -27,6 +27,7 @@ _MOST_THINNING = 12
 _HOPELESS_TIME = 60.0
 # With this many rows, NumPy's loops outlast its calls, so each chain gets a batch and a thread of its own.
 _THREADED_ROWS = 30_000
+_PASSED_TO_PYMC = frozenset({"initvals", "nuts", "target_accept", "mp_ctx", "backend", "compile_kwargs"})
 
 
 def sample(route: Gibbs, options: Options) -> Draws:
@@ -35,23 +36,40 @@ def sample(route: Gibbs, options: Options) -> Draws:
         return _beside_pymc(route, options)
     sweep, rng, initvals = route.sweep, options.rng, options.pymc_keywords.get("initvals") or {}
     ends = explore(sweep, options.chains, rng, initvals if isinstance(initvals, dict) else initvals[0] or {})
-    if route.jumps:
-        with suppress(NotConjugateError):
-            draws, switches = sample_jumps(sweep, ends, options)
-            draws.warnings += _switching(sweep.relabellings if switches else [])
+    moves = "sweeps"
+    with suppress(NotConjugateError):
+        jumps = Jumps(sweep, ends, options) if route.can_jump else None
+        if jumps and route.jumps and (draws := jumps.sample()):
+            draws.warnings += _switching(sweep.relabellings if jumps.switches else [])
             return draws
+        if jumps and (route.jumps or jumps.has_separate_modes):
+            # Trying it once shows whether a proposal can be fitted at all.
+            sweep(ends, rng, [jumps])
+            sweep.updates.insert(0, jumps)
+            moves = "sweeps and jumps"
     with np.errstate(all="ignore"):
         for update in sweep.updates:
             update.verify(chains_of(ends, np.arange(3) % batch_size(ends)), rng)
-    state = chains_of(ends, np.arange(options.chains) % batch_size(ends))
+    state = far_apart(sweep, ends, options.chains)
     warmed = warm_up(sweep, state, rng, options.tune, _HOPELESS_TIME if route.may_give_up else math.inf)
-    thinning = int(np.clip(round(warmed.autocorrelation_time / _TIME_BETWEEN_DRAWS), 1, _MOST_THINNING))
+    thinning = _thinning(warmed.autocorrelation_time)
     found = _run(sweep, warmed.state, thinning, options)
+    # A slow direction may not have shown in warm-up.
+    if batch_size(found) == options.size and options.draws >= 100:
+        needed = _thinning(thinning * time_between_draws(sweep, found, options.chains))
+        if needed > 2 * thinning:
+            with suppress(KeyboardInterrupt):
+                if batch_size(longer := _run(sweep, warmed.state, needed, options)) == options.size:
+                    found, thinning = longer, needed
     if broken := [name for name, values in found.items() if not np.isfinite(values).all()]:
         raise NotConjugateError(f"the draws of {listed(broken)} are not all finite")
-    attrs = {"conjugate_moves": "sweeps", "conjugate_thinning": thinning, "tuning_steps": warmed.sweeps}
+    attrs = {"conjugate_moves": moves, "conjugate_thinning": thinning, "tuning_steps": warmed.sweeps}
     warnings = convergence_warnings(found, options.chains)
     return Draws(found, {}, attrs, warnings + _switching([move for move in sweep.relabellings if move.switches]))
+
+
+def _thinning(autocorrelation_time: float) -> int:
+    return int(np.clip(np.round(autocorrelation_time / _TIME_BETWEEN_DRAWS), 1, _MOST_THINNING))
 
 
 def _switching(moves: list[Relabelling]) -> list[str]:
@@ -96,9 +114,7 @@ def _beside_pymc(route: Gibbs, options: Options) -> Draws:
     from pymc_conjugate.step import ConjugateStep
 
     model, names = route.sweep.graph.model, list(options.wanted)
-    passed = {
-        key: x for key, x in options.pymc_keywords.items() if key in {"initvals", "nuts", "target_accept", "mp_ctx"}
-    }
+    passed = {key: value for key, value in options.pymc_keywords.items() if key in _PASSED_TO_PYMC}
     tree = pm.sample(
         options.draws,
         tune=options.tune,

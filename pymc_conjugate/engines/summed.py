@@ -1,22 +1,30 @@
 """Jumps of all continuous latents at once, with labels summed out and auxiliary latents integrated out."""
 
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from pymc_conjugate.engines.batches import in_batches
-from pymc_conjugate.engines.diagnostics import convergence_warnings
+from pymc_conjugate.engines.diagnostics import convergence_warnings, ess_and_rhat
 from pymc_conjugate.engines.hyperparameters import Target
-from pymc_conjugate.engines.independence import run_chains
+from pymc_conjugate.engines.independence import Chains, run_chains
 from pymc_conjugate.engines.modes import Mode, climb
 from pymc_conjugate.engines.options import Draws, Options
+from pymc_conjugate.engines.proposal import Proposal
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.density import Unconstrained
-from pymc_conjugate.numerics import State, select
+from pymc_conjugate.numerics import State, logsumexp, select
+from pymc_conjugate.planning.updates.base import Update, draw_category
 from pymc_conjugate.planning.updates.sweep import Sweep
 
 # Past this many modes, or modes this far below the best in log mass, a proposal is not worth fitting to them.
 _MOST_MODES, _NEGLIGIBLE = 6, 20.0
+# A proposal that is this many times too rare where a short chain ended has missed part of the posterior.
+_MOST_SHORTFALL = 50
+# In standard deviations: modes that a sweep would seldom cross between.
+_APART = 4.0
+# What the proposals of one chain in one sweep may cost, in array elements, and their greatest number.
+_TRIAL_WORK, _MOST_TRIALS = 200_000, 16
 
 
 def _climbed(target: Target, points: np.ndarray, modes: list[Mode]) -> list[Mode]:
@@ -59,43 +67,92 @@ def _modes(sweep: Sweep, target: Target, ends: State, rng: np.random.Generator) 
         done.append(mode)
         if len(points := _renumbered(sweep, target, mode, ends)):
             modes = _climbed(target, points, modes)
-    if len(modes) > _MOST_MODES:
-        raise NotConjugateError("the posterior has too many modes")
     return modes
 
 
-def sample_jumps(sweep: Sweep, ends: State, options: Options) -> tuple[Draws, bool]:
-    """Independence chains on the modes that short chains ended near, and whether the components' numbers switch.
+class Jumps(Update):
+    """A proposal fitted to the modes that short chains ended near.
 
-    Raises `NotConjugateError` if no proposal fits.
+    Where it fits well, independence chains on it replace the sweep. Otherwise it is one more update, which must come
+    just before the labels are drawn afresh.
     """
-    summed, rng = sweep.summed, options.rng
-    space, work = Unconstrained(sweep.graph, summed.rest), summed.work(ends)
-    target = Target(sweep.graph, space, summed, work, options.cores)
-    with np.errstate(all="ignore"):
-        for block in summed.blocks:
-            block.verify(select(ends, slice(2)), rng)
-    modes = _modes(sweep, target, ends, rng)
-    proposal = target.proposal(modes, rng)
-    if proposal.efficiency < 0.2:
-        raise NotConjugateError("the proposal fits poorly")
-    log_density = partial(target.log_density, progress="Sampling" if options.progressbar else None)
-    chains = run_chains(log_density, proposal, options.chains, options.draws, rng, work)
-    if flaw := chains.flaw():
-        raise NotConjugateError(flaw)
-    state, _ = space.constrain(chains.points)
-    blocks = [block for block in summed.blocks if not set(options.wanted).isdisjoint(block.names)]
 
-    def draw(part: slice, rng: np.random.Generator) -> State:
+    def __init__(self, sweep: Sweep, ends: State, options: Options) -> None:
+        self._sweep, self._ends, self._options, summed = sweep, ends, options, sweep.summed
+        self._space, self._work = Unconstrained(sweep.graph, summed.rest), summed.work(ends)
+        self._target = Target(sweep.graph, self._space, summed, self._work, options.cores)
+        self.treatments = {}
         with np.errstate(all="ignore"):
-            drawn = [block.condition(select(state, part)).draw(rng, part.stop - part.start) for block in blocks]
-        return {name: values for found in drawn for name, values in found.items()}
+            for block in summed.blocks:
+                block.verify(select(ends, slice(2)), options.rng)
+        self._modes = _modes(sweep, self._target, ends, options.rng)
 
-    labels = in_batches(draw, options.size, work, rng, cores=options.cores) if blocks else {}
-    stats = {"lp": chains.log_density, "accepted": chains.accepted, "acceptance_rate": chains.acceptance_rate}
-    attrs = {"conjugate_moves": "jumps", "conjugate_modes": len(modes), "conjugate_thinning": chains.thinning}
-    images = (
-        target.log_density(_renumbered(sweep, target, modes[0], ends)) if len(modes) > 1 and sweep.relabellings else []
-    )
-    switches = any(height > modes[0].log_density - 5 for height in images)
-    return Draws(state | labels, stats, attrs, convergence_warnings(state, options.chains)), switches
+    @cached_property
+    def _proposal(self) -> Proposal:
+        return self._target.proposal(self._modes[:_MOST_MODES], self._options.rng)
+
+    @property
+    def has_separate_modes(self) -> bool:
+        """Whether a sweep alone would seldom cross between some of the modes."""
+        return any(self._modes[0].distance(mode.point[None])[0] > _APART for mode in self._modes)
+
+    @property
+    def switches(self) -> bool:
+        """Whether another numbering of some mixture's components is about as good as the best."""
+        if len(self._modes) == 1 or not self._sweep.relabellings:
+            return False
+        images = _renumbered(self._sweep, self._target, self._modes[0], self._ends)
+        return bool(len(images) and self._target.log_density(images).max() > self._modes[0].log_density - 5)
+
+    def _log_weights(self, points: np.ndarray) -> np.ndarray:
+        return self._target.log_density(points) - self._proposal.mixture.log_density(points)
+
+    def __call__(self, state: State, rng: np.random.Generator) -> State:
+        """Pick among the present point and a few proposed ones, by their importance weights."""
+        current = self._space.unconstrain(state)
+        count = int(np.clip(_TRIAL_WORK // self._work, 1, _MOST_TRIALS))
+        trials = np.concatenate([current, self._proposal.mixture.draw(rng, count * len(current))])
+        chosen = draw_category(self._log_weights(trials).reshape(-1, len(current)).T, rng)
+        return self._space.constrain(trials[chosen * len(current) + np.arange(len(current))])[0]
+
+    def _fits(self) -> bool:
+        proposal = self._proposal
+        # Where the short chains went is evidence that owes nothing to the proposal.
+        visited = self._log_weights(self._space.unconstrain(self._ends))
+        typical = logsumexp(proposal.log_weights) - np.log(len(proposal.log_weights))
+        covers = visited.max() < typical + np.log(_MOST_SHORTFALL) and len(self._modes) <= _MOST_MODES
+        return bool(covers and proposal.efficiency > 0.2)
+
+    def _chains(self) -> Chains | None:
+        options = self._options
+        log_density = partial(self._target.log_density, progress="Sampling" if options.progressbar else None)
+        # Asking again as if the density were free takes the most steps for each draw.
+        for work in (self._work, 0):
+            chains = run_chains(log_density, self._proposal, options.chains, options.draws, options.rng, work)
+            if chains.flaw():
+                return None
+            points = chains.points.reshape(options.chains, options.draws, -1)
+            if options.draws < 100 or ess_and_rhat(points)[0].min() > options.size / 5:
+                return chains
+        return None
+
+    def sample(self) -> Draws | None:
+        """Independence chains, with labels drawn for each kept point; None unless they can be trusted."""
+        options, chains = self._options, self._chains() if self._fits() else None
+        if chains is None:
+            return None
+        state, _ = self._space.constrain(chains.points)
+        blocks = [block for block in self._sweep.summed.blocks if not set(options.wanted).isdisjoint(block.names)]
+
+        def draw(part: slice, rng: np.random.Generator) -> State:
+            with np.errstate(all="ignore"):
+                drawn = [block.condition(select(state, part)).draw(rng, part.stop - part.start) for block in blocks]
+            return {name: values for found in drawn for name, values in found.items()}
+
+        labels = in_batches(draw, options.size, self._work, options.rng, cores=options.cores) if blocks else {}
+        return Draws(
+            state | labels,
+            {"lp": chains.log_density, "accepted": chains.accepted, "acceptance_rate": chains.acceptance_rate},
+            {"conjugate_moves": "jumps", "conjugate_modes": len(self._modes), "conjugate_thinning": chains.thinning},
+            convergence_warnings(state, options.chains),
+        )

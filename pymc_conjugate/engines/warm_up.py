@@ -49,8 +49,7 @@ def _valid_starts(sweep: Sweep, count: int, rng: np.random.Generator, initvals: 
 
 def explore(sweep: Sweep, chains: int, rng: np.random.Generator, initvals: Mapping[Any, Any]) -> State:
     """The ends of short chains from scattered starts, without those that were left far behind."""
-    has_modes = any(latent.discrete for latent in sweep.graph.latents.values())
-    count = max(chains, 2, min(_MOST_STARTS, _EXPLORING_ROWS // max(sweep.rows, 1)) * has_modes)
+    count = max(chains, 2, min(_MOST_STARTS, _EXPLORING_ROWS // max(sweep.rows, 1)))
     with np.errstate(all="ignore"):
         state = _valid_starts(sweep, count, rng, initvals)
         for update in sweep.finite:
@@ -71,8 +70,25 @@ def explore(sweep: Sweep, chains: int, rng: np.random.Generator, initvals: Mappi
     if not np.isfinite(mean).any():
         raise NotConjugateError("the chains reached values at which the density is not finite")
     # A chain's log density wanders by about the root of half its dimension.
-    kept = np.flatnonzero(mean > mean.max() - 15 - 3 * np.sqrt(sweep.graph.size(*sweep.summed.rest)))
+    kept = np.flatnonzero(mean > mean.max() - 10 - 2.5 * np.sqrt(sweep.graph.size(*sweep.summed.rest)))
     return chains_of(state, kept)
+
+
+def _watched(sweep: Sweep, state: State) -> np.ndarray:
+    """A spread of the elements of each latent but the labels, as (chain, column)."""
+    names = [name for name in sweep.summed.rest if name in state] or list(state)
+    values = [state[name].reshape(batch_size(state), -1) for name in names]
+    return np.hstack([x[:, :: x.shape[1] // _WATCHED_ELEMENTS + 1] for x in values])
+
+
+def far_apart(sweep: Sweep, ends: State, count: int) -> State:
+    """The ends that differ most, so that separate modes show as chains that disagree."""
+    points, chosen = _watched(sweep, ends), [0]
+    points = points / np.maximum(np.ptp(points, axis=0), 1e-300)
+    distances = np.square(points - points[:, None]).sum(axis=2)
+    while len(chosen) < min(count, len(points)):
+        chosen.append(int(distances[chosen].min(axis=0).argmax()))
+    return chains_of(ends, np.resize(chosen, count))
 
 
 class Warmed(NamedTuple):
@@ -89,12 +105,10 @@ def warm_up(sweep: Sweep, state: State, rng: np.random.Generator, tune: int | No
     Raises `NotConjugateError` if the autocorrelation time proves to be above `hopeless`.
     """
     history, goal, time = list[np.ndarray](), _FIRST_WARM_UP if tune is None else tune, 1.0
-    names = [name for name in sweep.graph.latents if name in sweep.summed.rest] or list(sweep.graph.latents)
-    strides = {name: -(-sweep.graph.size(name) // _WATCHED_ELEMENTS) or 1 for name in names}
     while True:
         for age in range(len(history), goal):
             state = _adapting(sweep, state, rng, age, sweep.updates)
-            history.append(np.hstack([state[x].reshape(batch_size(state), -1)[:, ::by] for x, by in strides.items()]))
+            history.append(_watched(sweep, state))
             if age == 50:
                 for update in sweep.updates:
                     update.recentre(state)
@@ -107,9 +121,15 @@ def warm_up(sweep: Sweep, state: State, rng: np.random.Generator, tune: int | No
         goal *= 2
 
 
+def time_between_draws(sweep: Sweep, draws: State, chains: int) -> float:
+    """The longest autocorrelation time in draws that are laid out chain after chain."""
+    columns = _watched(sweep, draws)
+    return _autocorrelation_time(columns.reshape(chains, len(columns) // chains, -1))
+
+
 def _autocorrelation_time(draws: np.ndarray) -> float:
     """The longest among the columns of (chain, draw, column). Chains that disagree make it long."""
     is_whole = np.all(draws == np.round(draws), axis=(0, 1))
     # An indicator that flipped a handful of times has no usable effective sample size.
     draws = draws[..., draws.std(axis=(0, 1)) > 0.25 * is_whole]
-    return float(draws[..., 0].size / ess_and_rhat(draws)[0].min()) if draws.size else 1.0
+    return float(draws[..., 0].size / np.fmax(ess_and_rhat(draws)[0], 1).min()) if draws.size else 1.0

@@ -8,6 +8,7 @@ import numpy as np
 import pytensor.tensor as pt
 import scipy
 from pytensor.graph.basic import Variable
+from pytensor.tensor.blockwise import Blockwise
 
 from pymc_conjugate.graph import ops
 from pymc_conjugate.graph.density import log_density
@@ -90,6 +91,14 @@ def incidence(expressions: Expressions, output: Variable, latent: Variable) -> I
     return known[output]
 
 
+def core_ndims(var: Variable) -> list[int]:
+    """For an Op on a stack of small arrays, how many axes those have in each input and in the output; else nothing."""
+    op = var.owner.op
+    if not isinstance(op, Blockwise) or op.batch_ndim(var.owner) == 0:
+        return []
+    return [len(axes) for axes in (*op.inputs_sig, op.outputs_sig[var.index])]
+
+
 def _spread(matrix: Incidence, shape: ops.Shape, target: ops.Shape) -> Incidence:
     if matrix.shape[0] == np.prod(target):
         return matrix
@@ -125,8 +134,8 @@ def _follow(expressions: Expressions, var: Variable, sources: dict[int, Incidenc
         parts = [_pooled(sources[0], shapes[0], axes, shape if name in _ALONG_AXES else None)]
     elif name == "Dot":
         parts = [_pooled(matrix, shapes[i], [-1 - i], shape) for i, matrix in sources.items()]
-    elif name == "SolveTriangular" and 0 not in sources:
-        parts = [_pooled(sources[1], shapes[1], [-ops.core_op(var.owner).b_ndim], shape)]
+    elif cores := core_ndims(var):
+        parts = [_pooled_cores(matrix, shapes[i], cores[i], shape, cores[-1]) for i, matrix in sources.items()]
     elif name in ops.INDEXING and 0 not in sources:
         parts = [_picked(expressions, var, i, matrix) for i, matrix in sources.items()]
     else:
@@ -137,15 +146,31 @@ def _follow(expressions: Expressions, var: Variable, sources: dict[int, Incidenc
 
 def _picked(expressions: Expressions, var: Variable, position: int, matrix: Incidence) -> Incidence | None:
     """What the elements that an index picks read through that index."""
-    entries, indices = var.owner.op.idx_list, var.owner.inputs[1:]
-    if any(not isinstance(x, int) and x != slice(None) for x in entries) or any(
-        x.type.dtype == "bool" for x in indices
-    ):
+    if not ops.has_plain_indices(var):
         return None
-    axes = [axis for axis, entry in enumerate(entries) if isinstance(entry, int)]
-    start = axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0
-    shape, depth = expressions.shape(var), max(len(expressions.shape(index)) for index in indices)
-    return _spread(matrix, expressions.shape(indices[position - 1]) + (1,) * (len(shape) - start - depth), shape)
+    shape, index = expressions.shape(var), var.owner.inputs[position]
+    return _spread(matrix, expressions.shape(index) + (1,) * (len(shape) - sum(ops.index_axes(var))), shape)
+
+
+def _pooled_cores(matrix: Incidence, shape: ops.Shape, core: int, target: ops.Shape, extra: int) -> Incidence:
+    """What is read anywhere in an input's last `core` axes, spread over a target with `extra` such axes."""
+    batch, size = shape[: len(shape) - core], int(np.prod(shape[len(shape) - core :]))
+    pooled = _moved_to(matrix, np.arange(matrix.shape[0]) // max(size, 1), int(np.prod(batch)))
+    return _spread(pooled, batch + (1,) * extra, target)
+
+
+def row_incidence(graph: ModelGraph, factor: Factor, latent: Variable) -> Incidence | None:
+    """What each row of a factor's density reads of a latent, apart from its weight."""
+    expressions = graph.expressions
+    if factor.kind != "MvNormal":
+        return incidence(expressions, row_density(graph, factor), latent)
+    # PyMC checks all the covariances at once, which would tie the rows together.
+    parts, rows = [], graph.rows(replace(factor, weight=None))
+    for var, core in ((factor.value, 1), (factor.params["mu"], 1), (factor.params["cov"], 2)):
+        if (matrix := incidence(expressions, var, latent)) is None:
+            return None
+        parts.append(_pooled_cores(matrix, expressions.shape(var), core, rows, 0))
+    return sum(parts[1:], parts[0])
 
 
 def _rearranged(expressions: Expressions, var: Variable, sources: dict[int, Incidence]) -> Incidence | None:

@@ -13,7 +13,7 @@ from pytensor.tensor.random.op import RandomVariable
 
 from pymc_conjugate.graph import distributions, ops
 from pymc_conjugate.graph.expressions import Expressions, postorder
-from pymc_conjugate.graph.incidence import incidence, row_density
+from pymc_conjugate.graph.incidence import core_ndims, row_density, row_incidence
 from pymc_conjugate.graph.model import Factor, Latent, ModelGraph
 from pymc_conjugate.graph.program import Program
 from pymc_conjugate.graph.residuals import precision_of
@@ -164,7 +164,7 @@ def _from_latent(graph: ModelGraph, prior: Factor) -> tuple[ModelGraph, Label] |
     for child in children:
         if not child.params or child.weight is not None or expressions.mask(child.value) & bit:
             return None
-        reads = incidence(expressions, row_density(graph, child), var)
+        reads = row_incidence(graph, child, var)
         rows = graph.rows(child)
         if reads is None or np.any(np.diff(reads.indptr) != 1) or reads.shape[0] != np.prod(rows):
             return None
@@ -190,7 +190,7 @@ def _fixed(expressions: Expressions, rv: Variable, label: Variable, value: int) 
 
     def only_broadcasts(var: Variable) -> bool:
         is_lookup = ops.op_name(var) == "AdvancedSubtensor" and not expressions.mask(var.owner.inputs[0]) & bit
-        return is_lookup or ops.op_name(var) == "DimShuffle" or ops.is_elementwise(var)
+        return is_lookup or ops.op_name(var) == "DimShuffle" or ops.is_elementwise(var) or bool(core_ndims(var))
 
     path = [var for var in postorder(dependent(None), dependent) if var is not label]
     # Where the label is only broadcast, one element stands for all, and the parameters stay small.

@@ -21,8 +21,11 @@ class Gibbs(Route):
 
     Attributes
     ----------
+    can_jump
+        Whether independence proposals can move all continuous latents at once, with the others summed out. They are
+        used if the posterior has separate modes.
     jumps
-        Whether to try independence proposals for all continuous latents at once, with the others summed out.
+        Whether they are preferred in any case.
     may_give_up
         Whether a sweep that mixes slowly in warm-up should leave the model to PyMC.
     beside_pymc
@@ -31,13 +34,15 @@ class Gibbs(Route):
 
     engine = "gibbs"
     sweep: "Sweep"
+    can_jump: bool = False
     jumps: bool = False
     may_give_up: bool = False
     beside_pymc: tuple[str, ...] = ()
 
 
 def _may_be_rewritten(graph: ModelGraph) -> bool:
-    if any(factor.kind in _REWRITABLE for factor in graph.factors.values()):
+    kinds = {factor.kind for factor in graph.factors.values()}
+    if kinds & _REWRITABLE or "Dirichlet" in kinds:
         return True
     bounded = [name for name, x in graph.latents.items() if x.restricted or graph.factors[name].kind in _BOUNDED]
     means = [

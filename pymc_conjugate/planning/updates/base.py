@@ -1,7 +1,7 @@
 """What every update offers, and the array work that several share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -46,6 +46,15 @@ class Update(ABC):
 def repeated(state: State, names: Iterable[str], times: int) -> State:
     """The named latents, with the whole batch repeated."""
     return {name: np.concatenate([state[name]] * times) for name in names}
+
+
+def metropolis(
+    density: Callable[[State], np.ndarray], state: State, proposed: State, rng: np.random.Generator
+) -> tuple[State, np.ndarray]:
+    """The proposed values in the chains that accept them and the old ones elsewhere, and which chains accept."""
+    gain = density(state | proposed) - density(state)
+    is_taken = gain > -rng.standard_exponential(len(gain))
+    return {name: np.where(is_taken, value.T, state[name].T).T for name, value in proposed.items()}, is_taken
 
 
 def log_total(log_odds: np.ndarray) -> np.ndarray:

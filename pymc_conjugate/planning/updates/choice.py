@@ -7,6 +7,7 @@ from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS
 from pymc_conjugate.planning.gibbs import Gibbs
 from pymc_conjugate.planning.route import listed
 from pymc_conjugate.planning.structure import Structure
+from pymc_conjugate.planning.updates.imputation import Imputation
 from pymc_conjugate.planning.updates.slices import ElementSlice, JointSlice
 from pymc_conjugate.planning.updates.sweep import Sweep
 
@@ -30,9 +31,10 @@ def route_for(structure: Structure, *, forced: bool) -> Gibbs:
     evaluations = sum(update.evaluations for update in slices if update.names[0] in continuous)
     is_smooth, reasons = len(continuous) == len(graph.latents), structure.left_over([])
     is_rewritten = bool(sweep.finite or sweep.auxiliary or sweep.rewriting.tilts)
-    jumps = not forced and is_rewritten and 0 < graph.size(*continuous) <= MOST_HYPERPARAMETERS
-    jumps = jumps and sweep.summed.rest == continuous
-    if not jumps and evaluations > _MOST_EVALUATIONS:
+    can_jump = 0 < graph.size(*continuous) <= MOST_HYPERPARAMETERS and sweep.summed.rest == continuous
+    can_jump &= not any(isinstance(update, Imputation) for update in sweep.early)
+    jumps = can_jump and is_rewritten and not forced
+    if not can_jump and evaluations > _MOST_EVALUATIONS:
         labels = [name for name, label in sweep.labels.items() if label.explicit]
         exact = [*labels, *(name for block in structure.candidates for name in block.names)]
         if labels or (forced and exact):
@@ -55,8 +57,10 @@ def route_for(structure: Structure, *, forced: bool) -> Gibbs:
         },
         reasons=reasons,
         sweep=sweep,
+        can_jump=can_jump,
         jumps=jumps,
-        may_give_up=not forced and is_smooth,
+        # NUTS crosses between a mixture's modes even more seldom, and would not say so.
+        may_give_up=not forced and is_smooth and not sweep.labels,
     )
 
 

@@ -12,7 +12,7 @@ from pymc_conjugate.graph.mixtures import Label
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.numerics import State, batch_size
 from pymc_conjugate.planning.priors import family_of
-from pymc_conjugate.planning.updates.base import Update
+from pymc_conjugate.planning.updates.base import Update, metropolis
 from pymc_conjugate.planning.updates.enumeration import category_count
 
 # Vectors that keep their support when their elements are shuffled.
@@ -99,10 +99,9 @@ class Relabelling(Update):
         # Swapping two components repairs a numbering; shuffling all mixes among equally good ones.
         chosen = rng.permutation(self.count)[: 2 if rng.random() < 0.5 else None]
         orders[:, chosen] = rng.permuted(orders[:, chosen], axis=1)
-        proposed = self.permuted(state, orders)
-        is_taken = self._density(state | proposed) - self._density(state) > -rng.standard_exponential(len(orders))
+        found, is_taken = metropolis(self._density, state, self.permuted(state, orders), rng)
         self._accepted |= bool(np.any(is_taken & np.any(np.diff(orders) != 1, axis=1)))
-        return {name: np.where(is_taken, value.T, state[name].T).T for name, value in proposed.items()}
+        return found
 
     def adapt(self, before: State, after: State, age: int) -> None:
         if age == 30:

@@ -2,17 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
 
-from pymc_conjugate.graph.density import Total, Unconstrained
+from pymc_conjugate.graph.density import Unconstrained
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.graph.program import Program
 from pymc_conjugate.numerics import State, batch_size, cholesky
-from pymc_conjugate.planning.blocks import Candidate
 from pymc_conjugate.planning.updates.base import Update, repeated
 from pymc_conjugate.planning.updates.blanket import Blanket
 from pymc_conjugate.planning.updates.exact import ConjugateUpdate
@@ -28,7 +25,7 @@ _REACH = 8.0
 _BATCH_WORK = 6000
 _WORK_PER_ROW = 20
 _REFERENCE_DEGREES = 6.0
-_TURN = 2 * math.pi
+TURN = 2 * math.pi
 
 
 def slice_step(
@@ -207,44 +204,4 @@ def _along_ellipse(
         distances = np.square(trials).sum(axis=-1)
         return density(centre + trials @ root.T) + degrees / 2 * np.log1p(distances / _REFERENCE_DEGREES)
 
-    return centre + at(slice_step(excess, np.zeros(len(points)), _TURN, rng, work)) @ root.T
-
-
-class RestrictedUpdate(ConjugateUpdate):
-    """Moves a Gaussian block whose priors are truncated or ordered, along ellipses of its unrestricted conditional."""
-
-    evaluations = 1
-    _ELLIPSES = 3
-
-    def __init__(self, graph: ModelGraph, candidate: Candidate, tilts: dict[str, list[Variable]]) -> None:
-        super().__init__(graph, candidate)
-        self._tilts = [term for terms in tilts.values() for term in terms]
-        self._tilted = list(tilts)
-        self.treatments |= dict.fromkeys(tilts, "slice update within its Gaussian conditional")
-
-    @cached_property
-    def _tilt(self) -> Total:
-        return Total(self.graph, self._tilts)
-
-    def __call__(self, state: State, rng: np.random.Generator) -> State:
-        conditional, chains = self.marginal.blocks[0].condition(state), batch_size(state)
-        names, expressions = self.candidate.names, self.graph.expressions
-        given = [name for name in expressions.names(expressions.mask(*self._tilts)) if name not in names]
-        mean, current = conditional.mean(), state
-        for _ in range(self._ELLIPSES):
-            other = conditional.draw(rng, chains)
-
-            def at(angles: np.ndarray, which: Sequence[str], ends: tuple[State, State] = (current, other)) -> State:
-                found = {}
-                for name in which:
-                    turn = angles.reshape(*angles.shape, *(1,) * (mean[name].ndim - 1))
-                    first, second = (end[name] - mean[name] for end in ends)
-                    found[name] = np.concatenate(mean[name] + first * np.cos(turn) + second * np.sin(turn))
-                return found
-
-            def density(angles: np.ndarray, at: Callable[..., State] = at) -> np.ndarray:
-                return self._tilt(repeated(state, given, len(angles)) | at(angles, self._tilted)).reshape(angles.shape)
-
-            angles = slice_step(density, np.zeros(chains), _TURN, rng, chains * self.graph.size(*self._tilted))
-            current = at(angles[None], names)
-        return current
+    return centre + at(slice_step(excess, np.zeros(len(points)), TURN, rng, work)) @ root.T

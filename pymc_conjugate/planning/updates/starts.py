@@ -41,6 +41,14 @@ class Starts:
         except ValueError:
             raise BadInputError(f"The initial value of {name} has shape {found.shape[1:]}, not {shape}.") from None
 
+    def _prior_offsets(self, name: str, state: State, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        """Offsets on the scale of a Normal prior for every other start, since jitter of 1 may span only one mode."""
+        graph, prior, offsets = self._graph, self._graph.factors[name], np.zeros(shape)
+        if prior.kind == "Normal" and graph.latents[name].transform is None:
+            sigma = aligned(Program(graph.expressions, [prior.params["sigma"]])(state)[0], len(graph.shape(name)))
+            offsets[1::2] = (sigma * rng.standard_normal((shape[0], *graph.shape(name)))).reshape(shape)[1::2]
+        return offsets
+
     def __call__(self, count: int, spread: float, rng: np.random.Generator, initvals: Mapping[Any, Any]) -> State:
         """`count` states, not all of which need be valid. With a spread of 1, categories are picked at random too."""
         graph, state = self._graph, dict[str, np.ndarray]()
@@ -53,6 +61,8 @@ class Starts:
             if space := self._spaces.get(name):
                 points = space.unconstrain(state | {name: centre.astype(float)})
                 points = np.where(np.isfinite(points), points, 0) + rng.uniform(-spread, spread, points.shape)
+                if given.get(name) is None and spread == 1:
+                    points += self._prior_offsets(name, state, points.shape, rng)
                 state = space.constrain(points, state)[0]
             elif spread == 1 and given.get(name) is None and category_count(graph, name):
                 state[name] = rng.integers(category_count(graph, name), size=centre.shape)

@@ -8,22 +8,25 @@ import numpy as np
 
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph import distributions
-from pymc_conjugate.graph.density import joint_density
 from pymc_conjugate.graph.expressions import union
 from pymc_conjugate.graph.mixtures import label_mixtures
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.graph.restrictions import with_moving_bounds
+from pymc_conjugate.graph.topics import as_mixtures
 from pymc_conjugate.numerics import State
 from pymc_conjugate.planning.blocks import Candidate
 from pymc_conjugate.planning.updates.base import Update
 from pymc_conjugate.planning.updates.blanket import Blanket
 from pymc_conjugate.planning.updates.enumeration import Enumeration, Selection, category_count
 from pymc_conjugate.planning.updates.exact import AuxiliaryUpdate, ConjugateUpdate, FiniteUpdate
+from pymc_conjugate.planning.updates.imputation import Imputation
 from pymc_conjugate.planning.updates.labels import LabelBlock
 from pymc_conjugate.planning.updates.relabelling import Relabelling
+from pymc_conjugate.planning.updates.restricted import RestrictedUpdate
 from pymc_conjugate.planning.updates.rewriting import rewrite
-from pymc_conjugate.planning.updates.slices import ElementSlice, JointSlice, RestrictedUpdate
+from pymc_conjugate.planning.updates.slices import ElementSlice, JointSlice
 from pymc_conjugate.planning.updates.starts import Starts
+from pymc_conjugate.planning.updates.summed import SummedDensity
 
 _MOST_HYPERPARAMETERS = 10
 _MOST_JOINT = 40
@@ -49,7 +52,7 @@ class Sweep:
     """
 
     def __init__(self, graph: ModelGraph) -> None:
-        self.graph, self.labels = label_mixtures(with_moving_bounds(graph))
+        self.graph, self.labels = label_mixtures(as_mixtures(with_moving_bounds(graph)))
         self.rewriting = rewriting = rewrite(self.graph)
         self._augmented, self._expressions = rewriting.structure.graph, graph.expressions
         self._left = dict.fromkeys(self.graph.latents)
@@ -84,7 +87,7 @@ class Sweep:
         return sum(int(np.prod(self.graph.rows(factor))) for factor in self.graph.factors.values())
 
     @cached_property
-    def summed(self) -> "SummedDensity":
+    def summed(self) -> SummedDensity:
         """The model's density with as many discrete latents summed out as are independent."""
         return SummedDensity(self.graph, self.finite)
 
@@ -117,7 +120,7 @@ class Sweep:
         return [name for name in names if name in self._left]
 
     def _hyperparameters(self, candidate: Candidate) -> list[str]:
-        """The few continuous latents that would mix slowly given the block: its scales, and what shifts its children."""
+        """The few continuous latents that would mix slowly given the block, such as its scales."""
         graph, mask, own = self._augmented, self._expressions.mask, self._expressions.bits(candidate.names)
         tied = 0
         for factor in candidate.factors:
@@ -151,19 +154,19 @@ class Sweep:
         graph = self.graph
         for label in self.labels.values():
             self._take(self.finite, FiniteUpdate(LabelBlock(graph, label)))
+            if imputation := Imputation.of(graph, label):
+                self._take(self.early, imputation)
         names = [name for name in self._left if graph.latents[name].discrete]
         if len(names) > 1:
             self._add_network(names)
         for name in names:
-            if (prior := graph.factors[name].rv) is not None and name in self._left:
-                if distributions.event_ndim(prior) and not self._add_network([name]):
-                    raise NotConjugateError(
-                        {name: f"the elements of a {graph.factors[name].kind} cannot move one by one"}
-                    )
-            if name in self._left and not self._add_network([name]):
-                is_enumerable = 0 < category_count(graph, name) <= _MOST_ENUMERATED
-                kind = Enumeration if is_enumerable else ElementSlice
-                self._take(self.early, kind(graph, name, Blanket(graph, name)))
+            if name not in self._left or self._add_network([name]):
+                continue
+            prior = graph.factors[name]
+            if prior.rv is not None and distributions.event_ndim(prior.rv):
+                raise NotConjugateError({name: f"the elements of a {prior.kind} cannot move one by one"})
+            kind = Enumeration if 0 < category_count(graph, name) <= _MOST_ENUMERATED else ElementSlice
+            self._take(self.early, kind(graph, name, Blanket(graph, name)))
 
     def _add_network(self, names: list[str]) -> bool:
         """Draw those of the latents that are finite as one block, if that is cheap. Returns whether it is."""
@@ -183,7 +186,7 @@ class Sweep:
         pooled, crowded = [], {}
         for name in list(self._left):
             transform = self.graph.latents[name].transform
-            if transform is not None and transform.ndim_supp != 0:
+            if transform is not None and getattr(transform, "ndim_supp", None) != 0:
                 pooled.append(name)
                 continue
             blanket = Blanket(self._augmented, name)
@@ -218,32 +221,3 @@ class Sweep:
                 move = Relabelling(self.graph, name, self.labels.get(name))
                 if move.is_useful:
                     yield move
-
-
-class SummedDensity:
-    """A graph's log density with some blocks of discrete latents summed out.
-
-    Attributes
-    ----------
-    rest
-        The latents that it reads.
-    """
-
-    def __init__(self, graph: ModelGraph, finite: Iterable[FiniteUpdate]) -> None:
-        self.blocks, others = [], dict.fromkeys(graph.factors.values())
-        for update in finite:
-            if all(factor in others for factor in update.block.factors):
-                self.blocks.append(update.block)
-                others = {factor: None for factor in others if factor not in update.block.factors}
-        self.rest = [name for name in graph.latents if not any(name in block.names for block in self.blocks)]
-        self._others = joint_density(graph, others)
-
-    def __call__(self, state: State) -> np.ndarray:
-        """The log density at each value of the batch; minus infinity where it is invalid."""
-        with np.errstate(all="ignore"):
-            found = sum((block.condition(state).log_evidence for block in self.blocks), self._others(state))
-        return np.where(np.isfinite(found), found, -np.inf)
-
-    def work(self, state: State) -> int:
-        """Roughly how many array elements one value of the batch costs."""
-        return self._others.work(state) + sum(block.work(state) for block in self.blocks)
