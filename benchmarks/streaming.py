@@ -85,12 +85,12 @@ def from_parquet(folder, build, columns, clock):
     import dask.dataframe as dd
 
     table, posterior = dd.read_parquet(folder, columns=columns), pmc.solve(build())
-    summing = best_of(2, clock, lambda: table.sum().compute())
     updating = best_of(2, clock, lambda: posterior.update(table).log_evidence)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    summing = best_of(2, clock, lambda: table.sum().compute())
     print(
         f"{len(table):,} rows from Parquet, {build.__name__}: {updating:.2f} s, {updating / summing:.2f} times reading"
-        f" and summing; the process peaked at {peak / 1e9:.2f} GB"
+        f" and summing; updating peaked at {peak / 1e9:.2f} GB"
     )
 
 

@@ -47,6 +47,9 @@ def _description(stream: Stream, reduced: Collection[str]) -> dict[str, dict[str
             entry["layout"] = hashlib.sha256(json.dumps(coords).encode()).hexdigest()
         if name in graph.factors and name not in reduced:
             entry["numbers"] = list(map(_digest, joint_density(graph, [factor])(state)))
+            if name not in graph.latents and not graph.expressions.mask(factor.value):
+                # Far from the fixed points, a density would not tell slightly different observations apart.
+                entry["observations"] = _checksum("", {"": graph.expressions.value(factor.value)})
         elif name in reduced or stream.reduces(name):
             reducer = stream.reducer(name)
             entry["layout"] = reducer.latents
@@ -129,7 +132,8 @@ def _difference(stream: Stream, contents: dict[str, Any]) -> str | None:
         is_latent, before, after = name in stream.graph.latents, entry["numbers"], found[name]["numbers"]
         if entry["layout"] != found[name]["layout"]:
             return f"{name} has another shape or other coords" if is_latent else f"{name} reads other variables"
-        if len(before) != len(after) or not np.allclose(before, after, rtol=1e-10, atol=1e-12):
+        is_close = len(before) == len(after) and np.allclose(before, after, rtol=1e-10, atol=1e-12)
+        if not is_close or entry.get("observations") != found[name].get("observations"):
             if is_latent:
                 return f"{name} has another prior"
             return f"{name} has other parameters" + ("" if name in contents["reduced"] else " or other data")

@@ -204,6 +204,18 @@ def test_a_link_that_holds_only_for_todays_data():
         pmc.solve(model).update({"x": [0.5], "y": [0]})
 
 
+def test_an_observed_parent_of_ones_is_not_dropped():
+    def write(hold):
+        size = pm.Poisson("size", pm.Gamma("r", 1, 1), observed=hold([1, 1]))
+        pm.Poisson("y", size * pm.Gamma("s", 1, 1), observed=[0, 1])
+
+    batch = {"size": [5], "y": [2]}
+    with pytest.raises(pmc.NotConjugateError, match=r"hold them in pm\.Data"):
+        pmc.solve(build(lambda: write(list))).update(batch)
+    updated = pmc.solve(build(lambda: write(lambda x: pm.Data("sizes", x)))).update(batch)
+    assert repr(updated).endswith("Gamma(alpha=4, beta=8)")
+
+
 def test_a_fixed_length_does_not_repeat_a_row():
     model = build(lambda: pm.Poisson("y", pt.broadcast_to(pm.Gamma("r", 1, 1), (3,)), observed=[1, 0, 2]))
     with pytest.raises(ValueError, match="length"):

@@ -44,11 +44,11 @@ class Reducer[S: Statistics](ABC):
         self._kinds = [(intake.names[var], not ops.is_float(var) or (is_direct and var in counts)) for var in inputs]
         self.groups: dict[int, int] = {}
         self._derived: list[tuple[str, int]] = []
-        self._indexed: set[int] = set()
+        self.indexed: set[int] = set()
         indices = []
         for index, count in self._lookups():
             sources = read_by(expressions, [index])
-            self._indexed |= {position for position, var in enumerate(inputs) if var in sources}
+            self.indexed |= {position for position, var in enumerate(inputs) if var in sources}
             if index in inputs or (ops.op_name(index) == "Cast" and index.owner.inputs[0] in inputs):
                 position = inputs.index(index if index in inputs else index.owner.inputs[0])
                 self.groups[position] = min(count, self.groups.get(position, count))
@@ -85,7 +85,7 @@ class Reducer[S: Statistics](ABC):
         for position, (labels, own) in enumerate(zip(intake.labels, intake.shapes, strict=True)):
             shape = [2 if label == 0 and intake.is_free else n for label, n in zip(labels, own, strict=True)]
             steps = np.arange(math.prod(shape)).reshape(shape)
-            if position in self._indexed:
+            if position in self.indexed:
                 found.append(steps % self.groups[position] if position in self.groups else 0 * steps + 1)
             else:
                 found.append(steps + 2 if self._kinds[position][1] else 1.1 + (0.37 * steps) % 1)

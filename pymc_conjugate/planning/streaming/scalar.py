@@ -75,7 +75,7 @@ class MessageReducer(Reducer[Messages]):
         ends = np.cumsum([0, *map(math.prod, self._shapes.values())])
         self._spans = {name: slice(*ends[i : i + 2].tolist()) for i, name in enumerate(links)}
         self._size = int(ends[-1]) + 1
-        self._require_all_data_read()
+        self._require_lasting_links()
         density = log_density(graph, self.factor)
         claims = [pt.neq(link.fields["index"], 0) for _, link in links.values() if link.partial]
         unclaimed = [pt.switch(reduce(pt.or_, claims), 0.0, density)] if claims else [] if links else [density]
@@ -86,19 +86,21 @@ class MessageReducer(Reducer[Messages]):
         self._has_flat_rows &= self.factor.value.type.ndim == 1
         self._memory: dict[tuple[int, ...], np.ndarray] = {}
 
-    def _require_all_data_read(self) -> None:
-        """A link drops a factor that is 1 in all of the model's own rows, which other rows need not be."""
-        expressions, factor = self.graph.expressions, self.factor
-        kept = read_by(expressions, [var for _, link in self._links.values() for var in link.inputs])
+    def _require_lasting_links(self) -> None:
+        """A link drops a multiple that is 1, or an added 0, in all of the model's own rows. Others need not be so."""
+        expressions, params = self.graph.expressions, self.factor.params
         multiples = [
-            power_link(expressions, factor.params["p"], self.graph.latents[name].var).coefficient
-            for name in (self._links if "p" in factor.params else ())
+            power_link(expressions, params["p"], self.graph.latents[name].var).coefficient
+            for name in (self._links if "p" in params else ())
         ]
         dropped = read_by(expressions, [var for var in multiples if var is not None])
-        is_partial = not self._links or any(link.partial for _, link in self._links.values())
-        for var in self.intake.inputs:
-            if var in dropped or (var not in kept and not is_partial):
-                raise self.intake.refusal(f"it is conjugate only for the values that {self.intake.names[var]} has now")
+        linked = read_by(expressions, [param for param in params.values() if expressions.mask(param)])
+        for position, var in enumerate(self.intake.inputs):
+            # Links take no `pm.Data` for a constant, but they do take another variable's observations for one.
+            is_constant = var in linked and position not in self.indexed and not expressions.reads_shared(var)
+            if var in dropped or (is_constant and any(np.all(expressions.value(var) == n) for n in (0, 1))):
+                name, advice = self.intake.names[var], "; hold them in pm.Data" if is_constant else ""
+                raise self.intake.refusal(f"its link was found only for the values that {name} has now{advice}")
 
     def increments(self, messages: Messages, name: str) -> np.ndarray:
         """A latent's increments, stacked, each with a batch axis."""
