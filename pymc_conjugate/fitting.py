@@ -66,9 +66,9 @@ def fit(
     max_iter : int
         The most steps to take.
     tolerance : float, optional
-        CAVI has converged when two sweeps in a row raise the ELBO by less than this; by default 1e-6, plus 1e-9 for
+        CAVI has converged when successive sweeps raise the ELBO by less than this; by default 1e-6, plus 1e-9 for
         each row of a mixture or a logistic or Student-t likelihood. SVI stops early when noise costs the ELBO less than
-        this for each such row; by default 2e-5 if it was asked for by name and has over a million rows, else 0.
+        this for each such row; by default 1e-5 if it was asked for by name and has over a million rows, else 0.
         ADVI has converged when a refit on more draws moves no mean by this many sds and no sd by this fraction; by
         default 0.1.
     random_seed : int or numpy.random.Generator, optional
@@ -144,7 +144,7 @@ def fit(
         message = f"{method} did not converge in {len(elbo)} steps, so its answer is unreliable. {advice}"
         warnings.warn(f"{message}, or use pmc.sample.", stacklevel=2)
     elif isinstance(family, MeanFieldFamily) and family.fitted.stray > 0.5:
-        message = f"svi stopped early, so its means may be about {family.fitted.stray:.1f} sds from the optimum"
+        message = f"svi stopped early, so its means may be about {family.fitted.stray:.1f} sds or more from the optimum"
         warnings.warn(f"{message}. With tolerance=0 it finishes on all rows.", stacklevel=2)
     elif tail_shape > _POOR_PARETO_K:
         message = f"{method} converged to a poor approximation (Pareto k {tail_shape:.2f}, above {_POOR_PARETO_K})"

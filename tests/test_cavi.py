@@ -108,7 +108,10 @@ def test_agrees_with_bayespy():
     assert fit.marginal("z").pmf(order[1]) == pytest.approx(label.get_moments()[0][:, 1], abs=1e-3)
 
 
-@pytest.mark.parametrize(("summed", "explicit"), [("summed_mixture", "labels"), ("summed_topics", "topics")])
+@pytest.mark.parametrize(
+    ("summed", "explicit"),
+    [("summed_mixture", "labels"), ("summed_topics", "topics"), ("summed_wisharts", "labels_with_wisharts")],
+)
 def test_a_mixture_has_one_elbo_however_it_is_written(summed, explicit):
     assert cavi(build(MODELS[summed])).elbo[-1] == pytest.approx(cavi(build(MODELS[explicit])).elbo[-1], abs=1e-4)
 
@@ -201,9 +204,11 @@ def test_a_wrong_derivation_is_caught(name, monkeypatch):
         cavi(build(MODELS[name]), starts=1)
 
 
-def test_auto_takes_the_closed_form_then_cavi_and_gives_both_reasons_when_nothing_applies():
+def test_auto_takes_the_closed_form_then_cavi_then_advi_and_gives_both_reasons_when_nothing_applies():
     assert pmc.fit(model=build(correlated), progressbar=False).method == "exact"
     assert pmc.fit(model=build(MODELS["labels"]), progressbar=False, random_seed=1).method == "cavi"
+    model = build(lambda: pm.Normal("y", 0, 1 + pm.HalfNormal("s"), observed=Y))
+    assert pmc.fit(model=model, progressbar=False, random_seed=1).method == "advi"
     model = build(lambda: pm.Normal("y", pm.Poisson("k", 3) * pm.HalfNormal("s"), observed=Y))
     with pytest.raises(pmc.NotConjugateError, match=r"(?s)CAVI does not apply.*Nor does ADVI"):
         pmc.fit(model=model, progressbar=False)

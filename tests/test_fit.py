@@ -52,11 +52,11 @@ def test_exact_answer_without_evidence_has_no_elbo():
     assert "exact" in repr(approximation)
 
 
-def test_auto_falls_back_to_advi_and_finds_the_highest_elbo():
+def test_advi_finds_the_highest_elbo():
     y = np.array([3.1, 0.4, 7.9, 2.2, 5.0, 1.3])
     with pm.Model() as model:
         pm.Weibull("y", pm.HalfNormal("shape", 3), 4, observed=y)
-    approximation = fit("auto", model, tolerance=0.03)
+    approximation = fit("advi", model, tolerance=0.03)
 
     nodes, weights = special.roots_hermitenorm(30)
 

@@ -87,7 +87,7 @@ def test_a_total_size_that_reweights_the_data_is_refused():
 
 
 def test_large_data_takes_little_memory_and_says_how_far_it_may_be_off():
-    y = humps(2_000_000)
+    y = humps(3_000_000)
     model = build(lambda: mixture(y))
     cavi = pmc.fit("cavi", model=model, **QUIET)
     tracemalloc.start()
@@ -95,7 +95,7 @@ def test_large_data_takes_little_memory_and_says_how_far_it_may_be_off():
         svi = pmc.fit("svi", model=model, **QUIET)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < y.nbytes / 2
+    assert peak < y.nbytes / 3
     assert svi.elbo[-1] == pytest.approx(cavi.elbo[-1], rel=1e-3)
     stated = float(str(caught[0].message).split("about ")[1].split()[0])
     assert np.all(np.abs(svi.summary()["mean"] - cavi.summary()["mean"]) < 4.5 * stated * cavi.summary()["sd"])

@@ -125,7 +125,8 @@ def labels_of_vectors():
 
 @register
 def labels_with_wisharts():
-    z, precision = pm.Categorical("z", [0.5, 0.5], shape=60), pm.Wishart("precision", 4, np.eye(2), shape=(2, 2, 2))
+    z = pm.Categorical("z", pm.Dirichlet("w", np.ones(2)), shape=60)
+    precision = pm.Wishart("precision", 4, np.eye(2), shape=(2, 2, 2))
     pm.MvNormal("y", pm.Normal("mu", 0, 3, shape=(2, 2))[z], tau=precision[z], observed=POINTS)
 
 

@@ -114,6 +114,11 @@ def _leap(objective: Objective, batches: Callable[[], Batches], anchor: Point, n
     return found
 
 
+def _is_level(small_gains: int, elbo: list[float]) -> bool:
+    """A climb that was slow may be on a ridge, where the gains come in bursts."""
+    return small_gains >= (2 if len(elbo) <= _LEAP_EVERY else 5)
+
+
 def climb(
     objective: Objective,
     batches: Callable[[], Batches],
@@ -124,12 +129,12 @@ def climb(
     on_step: Callable[[float], None],
     is_hopeless: Callable[[list[float]], bool] = lambda _: False,
 ) -> Climb:
-    """Sweep until two sweeps in a row gain less than `tolerance`. Sweeps that would lose are thrown away."""
+    """Sweep until several in a row gain less than `tolerance`. Sweeps that would lose are thrown away."""
     last = require_finite(sweep(objective, batches(), point))
     elbo, history, level, wait, failures = [last.elbo], list[tuple[Point, Point]](), 0, 0, 0
     anchor, stride = None, 1.0
     on_step(last.elbo)
-    while len(elbo) < max_iter and level < 2 and not is_hopeless(elbo):
+    while len(elbo) < max_iter and not _is_level(level, elbo) and not is_hopeless(elbo):
         is_plain = len(history) < 2 or wait > 0
         point = last.point if is_plain else _extrapolated(history)
         found = sweep(objective, batches(), point)
@@ -153,4 +158,4 @@ def climb(
         last = found
         elbo.append(last.elbo)
         on_step(last.elbo)
-    return Climb(last, elbo, level >= 2)
+    return Climb(last, elbo, _is_level(level, elbo))

@@ -20,10 +20,11 @@ from pymc_conjugate.planning.variational.local import Batch
 from pymc_conjugate.planning.variational.objective import CHUNK_ROWS, Objective
 
 BATCH_SIZE = 2048
-_GROWTH = 1.4
+_GROWTH = 1.25
 # Up to this many rows, finishing with whole passes is quick, and so is done unless a tolerance is given.
+# It is also about how many must be read to estimate the ELBO to a thousandth for each row.
 _FEW_ROWS = 1_000_000
-_LOSS_PER_ROW = 2e-5
+_LOSS_PER_ROW = 1e-5
 _AVERAGED_STEPS = 3
 
 
@@ -73,7 +74,7 @@ def fit_svi(
                 if gradient[: len(moved)] @ moved <= 0:
                     count *= _GROWTH
             loss = float(np.mean(losses[-_AVERAGED_STEPS:])) if len(losses) >= _AVERAGED_STEPS else np.inf
-            is_quiet = rate == 0.5 and loss < allowed
+            is_quiet = rate == 0.5 and loss < allowed and read >= min(size / 2, _FEW_ROWS)
             if is_quiet or len(elbo) == max_iter:
                 return Climb(last._replace(elbo=elbo[-1]), elbo, is_quiet, loss)
             previous = last.q.statistics, rate * gradient, rate
