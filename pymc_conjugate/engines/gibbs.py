@@ -24,7 +24,7 @@ from pymc_conjugate.planning.updates.sweep import Sweep
 _TIME_BETWEEN_DRAWS = 4.0
 _MOST_THINNING = 12
 # With a longer autocorrelation time, NUTS should be faster.
-_HOPELESS_TIME = 60.0
+_HOPELESS_TIME = 30.0
 # With this many rows, NumPy's loops outlast its calls, so each chain gets a batch and a thread of its own.
 _THREADED_ROWS = 30_000
 _PASSED_TO_PYMC = frozenset({"initvals", "nuts", "target_accept", "mp_ctx", "backend", "compile_kwargs"})
