@@ -173,6 +173,15 @@ def test_lp_is_the_models_and_a_seed_repeats(kernel, request):
     assert float(tree.sample_stats["lp"][-1, -1]) == pytest.approx(wanted)
 
 
+def test_var_names_changes_what_is_stored_and_not_the_draws():
+    with pm.Model():
+        a, u = pm.Normal("a", shape=70), pm.Normal("u", 0, pm.HalfNormal("sigma"), shape=(1, 2))
+        pm.Poisson("y", pt.exp(a[:12] / 10 + u[0, GROUP]), observed=COUNTS)
+        whole, part = (pmc.sample(100, var_names=names, **QUIET).posterior for names in (None, ["u"]))
+    assert list(part.data_vars) == ["u"]
+    np.testing.assert_array_equal(part["u"], whole["u"])
+
+
 def test_rows_merge_whatever_their_exposure():
     rng = np.random.default_rng(0)
     group, exposure = rng.integers(3, size=5000), rng.uniform(1, 2, 5000)

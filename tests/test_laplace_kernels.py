@@ -38,7 +38,7 @@ def cases():
         with pm.Model() as model:
             effects = pm.Normal("u", 0.5, pm.LogNormal("sigma", 0.4, 0.3), shape=2)
             pm.Binomial("y", TRIALS, logit_p=effects, observed=y)
-        whitened, rows = Whitened(Planner(model).route("laplace")), (data == y).all(axis=1)
+        whitened, rows = Whitened(Planner(model).route("laplace"), ["u"]), (data == y).all(axis=1)
         found.append((whitened, approximate(whitened, rng, 1), log_sigma[rows], u[rows], y))
     return found
 

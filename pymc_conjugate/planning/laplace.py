@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 # In array elements, as `work` counts: what NUTS spends on compiling, and on each unknown and each unit of the rows'
 # work, for each factorisation that this route makes. Both allow for its lower effective sample size.
 _NUTS_FIXED_WORK = 1_000_000
-_NUTS_WORK_PER_ROW = 40
+_NUTS_WORK_PER_ROW = 15
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -11,7 +11,7 @@ from pymc_conjugate.planning.laplace import Laplace
 
 def sample(route: Laplace, options: Options) -> Draws:
     """Propose everything at once where the approximation is close enough, and otherwise follow the gradient."""
-    model = Whitened(route)
+    model = Whitened(route, options.wanted)
     proposal = approximate(model, options.rng, options.cores)
     if (found := independent.sample(model, proposal, options)) is not None:
         return found
@@ -23,5 +23,5 @@ def sample(route: Laplace, options: Options) -> Draws:
 
 def log_evidence(route: Laplace, rng: np.random.Generator) -> tuple[float, float]:
     """The log evidence by importance sampling, and its standard error."""
-    model = Whitened(route)
+    model = Whitened(route, wanted=())
     return independent.log_evidence(model, approximate(model, rng, cores=1), rng)

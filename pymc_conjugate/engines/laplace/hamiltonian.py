@@ -110,14 +110,20 @@ class _Sweep:
             self._jumps += [jumps[0]] * (proposal.is_multimodal and best > 0)
 
 
-def _record(sweep: _Sweep, thinning: int, options: Options) -> State:
+def _record(sweep: _Sweep, recorded: np.ndarray, thinning: int, options: Options) -> State:
     """Points, elements and statistics as (chain, draw, ...); after Ctrl-C, those so far."""
     found: State = {}
     walkers, done = sweep.walkers, 0
     with suppress(KeyboardInterrupt):
         for draw in with_progress(range(options.draws), options.draws, "Sampling", show=options.progressbar):
             sweeps = [sweep() for _ in range(thinning)]
-            row = sweeps[-1] | {"lp": walkers.log_joint, "points": walkers.points, "elements": walkers.elements.T}
+            elements = walkers.elements.take(recorded, axis=0)
+            diverging = np.any([stats["diverging"] for stats in sweeps], axis=0)
+            row = (
+                sweeps[-1]
+                | {"diverging": diverging}
+                | {"lp": walkers.log_joint, "points": walkers.points, "elements": elements.T}
+            )
             for name, values in row.items():
                 if not draw:
                     found[name] = np.empty((options.chains, options.draws, *values.shape[1:]), values.dtype)
@@ -146,11 +152,11 @@ def sample(model: Whitened, proposal: Proposal | None, options: Options) -> Draw
     with np.errstate(all="ignore"):
         sweep = _Sweep(model, proposal, options)
         sweep.warm_up(tune)
-        found = _record(sweep, thinning, options)
+        found = _record(sweep, model.recorded, thinning, options)
         if found["lp"].shape[1] == options.draws >= 100 and (worth := _worth(found)) < _LEAST_WORTH:
             thinning = min(math.ceil(2 * _LEAST_WORTH / worth), _MOST_THINNING)
             if model.route.forced or worth * thinning > _LEAST_WORTH / 2:
-                found = _record(sweep, thinning, options)
+                found = _record(sweep, model.recorded, thinning, options)
                 worth = _worth(found) if found["lp"].shape[1] == options.draws else 1.0
     if not model.route.forced and worth < _LEAST_WORTH / 1.2:
         raise NotConjugateError(f"its chains mix badly: each draw is worth {worth:.2g} independent ones")

@@ -40,11 +40,12 @@ def _try(model: Whitened, given: Given, size: int, rng: np.random.Generator) -> 
     white, log_proposal = _draw_white(model.size, size, rng)
     elements = given.conditional.coloured(white)
     remainder = given.conditional.remainder(elements)
-    return {"elements": elements, "lp": log_joint(given, white, remainder), "log_weight": remainder - log_proposal}
+    lp = log_joint(given, white, remainder)
+    return {"elements": elements.take(model.recorded, axis=0), "lp": lp, "log_weight": remainder - log_proposal}
 
 
 def propose(model: Whitened, proposal: Proposal | None, size: int, tries: int, rng: np.random.Generator) -> State:
-    """Independent "points" of the hyperparameters followed by the block's elements, with "lp" and "log_weight".
+    """Independent "points" of the hyperparameters followed by the recorded elements, with "lp" and "log_weight".
 
     Each factorisation serves several tries of the block. One is kept, by weight, and carries their mean weight.
     """

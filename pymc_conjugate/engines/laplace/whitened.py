@@ -1,5 +1,6 @@
 """The model's exact density over its hyperparameters and the white coordinates of its Gaussian block."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,9 @@ import numpy as np
 from pymc_conjugate.numerics import State
 from pymc_conjugate.planning.laplace import Laplace
 from pymc_conjugate.planning.sites import SiteConditional
+
+# Elements of each latent that is not wanted, which are recorded only to show how the chains mix.
+_WATCHED = 50
 
 
 class Given(NamedTuple):
@@ -25,17 +29,23 @@ class Whitened:
     ----------
     size
         The number of white coordinates.
+    recorded
+        The elements to store for each draw: those of the wanted latents, then a few of the others.
     given_work, block_work
         Roughly how many array elements one value of the hyperparameters costs, and one of the block given them.
     """
 
-    def __init__(self, route: Laplace) -> None:
+    def __init__(self, route: Laplace, wanted: Collection[str]) -> None:
         self.route = route
         self.block = route.block
         self.space = route.space
         self.size = route.block.basis.size - 1
         self.given_work = route.work if route.space.size else 0
         self.block_work = route.block.row_work + 20 * self.size
+        numbers = {name: np.arange(part.start, part.stop) for name, part in route.block.layout.parts.items()}
+        self._wanted = {name: numbers.pop(name) for name in list(numbers) if name in wanted}
+        watched = [others[:: len(others) // _WATCHED + 1] for others in numbers.values()]
+        self.recorded = np.concatenate([np.zeros(0, dtype=int), *self._wanted.values(), *watched])
 
     def given(self, points: np.ndarray) -> Given:
         """The approximation at some hyperparameters. Without any, one value serves the whole batch."""
@@ -46,8 +56,12 @@ class Whitened:
         return Given(conditional, np.where(np.isfinite(log_jacobian), found, -np.inf))
 
     def state(self, points: np.ndarray, elements: np.ndarray) -> State:
-        """All latents, from the hyperparameters and the block's elements as (batch, element)."""
-        return self.space.constrain(points)[0] | self.block.split(elements.T)
+        """The hyperparameters and the wanted latents, from the recorded elements as (batch, element)."""
+        state = self.space.constrain(points)[0]
+        for name, numbers in self._wanted.items():
+            values, elements = np.split(elements, [len(numbers)], axis=1)
+            state[name] = values.reshape(len(points), *self.block.layout.shapes[name])
+        return state
 
 
 def log_joint(given: Given, white: np.ndarray, remainder: np.ndarray) -> np.ndarray:
