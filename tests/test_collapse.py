@@ -386,3 +386,16 @@ def test_nuts_honours_keywords_and_reports_its_trouble():
     assert draws.attrs["tuning_steps"] == 200
     assert draws.state["theta"].shape == (200, 8)
     assert any("maximum tree depth" in warning for warning in draws.warnings)
+
+
+@pytest.mark.parametrize(("signals", "pays"), [(10, True), (150, False)])
+def test_dear_gradients_are_paid_for_only_where_coefficients_shrink_to_zero(signals, pays):
+    rng = np.random.default_rng(0)
+    design = rng.normal(size=(500, 150))
+    response = 100 * rng.normal(design[:, :signals].sum(axis=1))
+
+    def write():
+        coefficients = pm.Normal("b", 0, pm.HalfCauchy("local", 100, shape=150))
+        pm.Normal("y", design @ coefficients, pm.HalfNormal("sigma", 100), observed=response)
+
+    assert (pmc.explain(build(write)).method == "collapsed") == pays

@@ -2,8 +2,11 @@
 
 import math
 
+import numpy as np
+
 from pymc_conjugate.graph.expressions import union
-from pymc_conjugate.numerics import State
+from pymc_conjugate.numerics import State, select
+from pymc_conjugate.planning.gaussian import GaussianBlock
 from pymc_conjugate.planning.marginal import Marginal
 
 # What the blocks may cost for each gradient, in array elements as `work` counts them. Collapsing always saves compiling
@@ -12,6 +15,7 @@ from pymc_conjugate.planning.marginal import Marginal
 _FIXED_WORK, _WORK_PER_ROW = 60_000, 15
 _SHARED_SCALES_WORK, _OWN_SCALES_WORK = 400_000, 2_000_000
 _MANY_SCALES = 20
+_WEAK_SHARE = 0.03
 
 
 def why_nuts_loses(marginal: Marginal, state: State) -> str | None:
@@ -22,12 +26,26 @@ def why_nuts_loses(marginal: Marginal, state: State) -> str | None:
     noise = union(graph.expressions.mask(child.params.get("sigma"), child.params.get("cov")) for child in children)
     governing = union(map(graph.mask, factors)) & graph.expressions.bits(marginal.rest) & ~noise
     scales = graph.size(*graph.expressions.names(governing))
-    allowed = _FIXED_WORK
-    if scales > _MANY_SCALES:
-        has_own_scales = 2 * scales >= sum(graph.size(*block.names) for block in blocks)
-        allowed = _OWN_SCALES_WORK if has_own_scales else _SHARED_SCALES_WORK
-    allowed += _WORK_PER_ROW * sum(math.prod(graph.rows(factor)) for factor in factors)
+    rows = sum(math.prod(graph.rows(factor)) for factor in factors)
     work = sum(block.work(state) for block in blocks)
-    return (
-        f"each gradient would cost about {work:.0e} operations, more than collapsing saves" if work > allowed else None
-    )
+    excess = work - _WORK_PER_ROW * rows
+    if excess <= _FIXED_WORK:
+        return None
+    has_own_scales = 2 * scales >= sum(graph.size(*block.names) for block in blocks)
+    if scales > _MANY_SCALES and excess <= (_OWN_SCALES_WORK if has_own_scales else _SHARED_SCALES_WORK):
+        gaussians = [block for block in blocks if isinstance(block, GaussianBlock)]
+        if not has_own_scales or any(_has_funnels(block, select(state, slice(1)), rows) for block in gaussians):
+            return None
+    return f"each gradient would cost about {work:.0e} operations, more than collapsing saves"
+
+
+def _has_funnels(block: GaussianBlock, state: State, rows: int) -> bool:
+    """Whether scales multiply the block, or the data leave some of its elements near zero. Else NUTS mixes well."""
+    if any(features.any() for features in block.quadratic.factors[:2]):
+        return True
+    conditional = block.condition(state)
+    means, variances = conditional.mean(), conditional.variance()
+    # The state's noise scale is arbitrary, so the residuals set it.
+    noise = conditional.factorisation.pivots[-1, 0] / rows
+    is_weak = np.concatenate([(means[name] ** 2 < 9 * noise * variances[name]).ravel() for name in means])
+    return bool(is_weak.mean() > _WEAK_SHARE)
