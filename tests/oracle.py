@@ -14,10 +14,10 @@ import scipy.special
 import scipy.stats
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pytensor.compile import SharedVariable
+from pytensor.conditional.op import IfElse
 from pytensor.graph import FunctionGraph, vectorize_graph
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.traversal import graph_inputs
-from pytensor.ifelse import IfElse
 from pytensor.link.basic import PerformLinker
 from pytensor.tensor.basic import Alloc
 

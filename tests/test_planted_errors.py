@@ -1,5 +1,6 @@
 """An error planted in any family is caught by the run-time check, on every route."""
 
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -11,9 +12,10 @@ from helpers import build
 
 import pymc_conjugate as pmc
 from pymc_conjugate.errors import DerivationWarning
-from pymc_conjugate.families import beta, dirichlet, gamma, messages, wishart
-from pymc_conjugate.graph import residuals
+from pymc_conjugate.families import beta, dirichlet, gamma, messages, responses, wishart
+from pymc_conjugate.graph import augmentation, mixtures, residuals
 from pymc_conjugate.planning import gaussian, priors, scalar
+from pymc_conjugate.planning.finite import network
 
 COUNTS = np.array([1, 3, 2, 1, 4, 1])
 SIZES = np.array([1.3, 2.1, 1.2, 3.4, 1.8, 1.1])
@@ -51,13 +53,13 @@ def normaliser(family):
 
 
 def prior_reading(kind):
-    reading = priors._READINGS[kind]
+    reading = priors.READINGS[kind]
     spoilt = reading._replace(natural=lambda *params: nudged(0)(reading.natural(*params)))
-    return mock.patch.dict(priors._READINGS, {kind: spoilt})
+    return mock.patch.dict(priors.READINGS, {kind: spoilt})
 
 
 def wider(residual):
-    return residuals.Residual(residual.deviation, 1.03 * residual.sigma, residual.weight, residual.extra)
+    return replace(residual, sigma=1.03 * residual.sigma)
 
 
 def gaussian_rows():
@@ -167,8 +169,8 @@ CLOSED_FORMS = {
     },
     "Gamma-MvNormal": (scaled_covariance, wrapped(messages, "_scaled_covariance", increments(1))),
     "InverseGamma-Normal": (variance, rate_terms("Normal", 1)),
-    "Wishart count": (precision_matrix, wrapped(scalar._SENDERS, "Wishart", increments(0))),
-    "Wishart scatter": (precision_matrix, wrapped(scalar._SENDERS, "Wishart", increments(1))),
+    "Wishart count": (precision_matrix, wrapped(scalar.SENDERS, "Wishart", increments(0))),
+    "Wishart scatter": (precision_matrix, wrapped(scalar.SENDERS, "Wishart", increments(1))),
     "Beta normaliser": (coin, normaliser(beta.Beta)),
     "Gamma normaliser": (counts, normaliser(gamma.Gamma)),
     "InverseGamma normaliser": (variance, normaliser(gamma.InverseGamma)),
@@ -184,7 +186,7 @@ CLOSED_FORMS = {
     "Gaussian zero sum": (vector_mean, wrapped(residuals, "_zero_sum", wider)),
     "Normal-Gamma scale": (normal_gamma, rate_terms("Normal", 0)),
     "Normal-InverseGamma mean": (normal_inverse_gamma, gaussian_rows()),
-    "Normal-Wishart scale": (normal_wishart, wrapped(scalar._SENDERS, "Wishart", increments(1))),
+    "Normal-Wishart scale": (normal_wishart, wrapped(scalar.SENDERS, "Wishart", increments(1))),
 }
 
 
@@ -203,3 +205,89 @@ def test_closed_form_is_refused(declare, error):
             assert pmc.solve(model).log_evidence != pytest.approx(right, abs=1e-3)
         with pytest.warns(DerivationWarning), pytest.raises(pmc.NotConjugateError, match="disagrees"):
             pmc.solve(model)
+
+
+def unknown_noise():
+    pm.Normal("y", pm.Normal("x") * COUNTS, pm.HalfNormal("noise"), observed=SIZES)
+
+
+def unknown_shape():
+    pm.Poisson("y", pm.Gamma("x", pm.HalfNormal("shape"), 1), observed=COUNTS)
+
+
+def change_point():
+    late = np.arange(6) >= pm.DiscreteUniform("when", 0, 5)
+    pm.Poisson("y", pt.switch(late, a_gamma(), pm.Gamma("early", 2, 1)), observed=COUNTS)
+
+
+def hidden_states():
+    pm.Normal("y", pm.Bernoulli("x", 0.4, shape=6), 1, observed=SIZES)
+
+
+def glm(child):
+    return lambda: child(pm.Normal("x") * (SIZES - 1.5))
+
+
+def mixture():
+    pm.NormalMixture("y", [0.4, 0.6], pm.Normal("x", [1, 3], 1), 1, observed=SIZES)
+
+
+def likelihood(response):
+    return wrapped(response, "log_likelihood", lambda value: 1.03 * value)
+
+
+def auxiliary(rule):
+    def spoil(found):
+        normal = found.normal
+        shifted = pm.Normal.dist(1.1 * normal.params["mu"], normal.params["sigma"])
+        return replace(found, normal=normal.of(normal.name, shifted, normal.value, normal.weight))
+
+    return wrapped(augmentation, rule, spoil)
+
+
+logit = glm(lambda eta: pm.Bernoulli("y", logit_p=eta, observed=COUNTS % 2))
+probit = glm(lambda eta: pm.Bernoulli("y", pm.math.invprobit(eta), observed=COUNTS % 2))
+cloglog = glm(lambda eta: pm.Bernoulli("y", 1 - pt.exp(-pt.exp(eta)), observed=COUNTS % 2))
+poisson = glm(lambda eta: pm.Poisson("y", pt.exp(eta), observed=COUNTS))
+overdispersed = glm(lambda eta: pm.NegativeBinomial("y", mu=pt.exp(eta), alpha=2, observed=COUNTS))
+student = glm(lambda eta: pm.StudentT("y", nu=4, mu=eta, observed=SIZES))
+laplace = glm(lambda eta: pm.Laplace("y", eta, 1, observed=SIZES))
+censored = glm(lambda eta: pm.Censored("y", pm.Normal.dist(eta), None, 2, observed=SIZES.clip(max=2)))
+
+ROUTES = {
+    "exact: block below a change point": (change_point, rate_terms("Poisson", 1)),
+    "exact: tables": (hidden_states, wrapped(network, "additive_terms", lambda terms: [1.03 * x for x in terms])),
+    "collapsed: Gaussian": (unknown_noise, gaussian_rows()),
+    "collapsed: Gamma": (unknown_shape, rate_terms("Poisson", 0)),
+    "laplace: logit": (logit, likelihood(responses.Logit)),
+    "laplace: probit": (probit, likelihood(responses.Probit)),
+    "laplace: cloglog": (cloglog, likelihood(responses.Cloglog)),
+    "laplace: Poisson": (poisson, likelihood(responses.Poisson)),
+    "laplace: NegativeBinomial": (overdispersed, likelihood(responses.NegativeBinomial)),
+    "gibbs: Gaussian": (unknown_noise, gaussian_rows()),
+    "gibbs: Gamma": (unknown_shape, rate_terms("Poisson", 0)),
+    "gibbs: labels": (mixture, wrapped(mixtures.LabelOdds, "__call__", lambda odds: 1.03 * odds)),
+    "gibbs: logit": (logit, auxiliary("_binary")),
+    "gibbs: probit": (probit, auxiliary("_binary")),
+    "gibbs: StudentT": (student, auxiliary("_scale_mixture")),
+    "gibbs: Laplace": (laplace, auxiliary("_scale_mixture")),
+    "gibbs: Censored": (censored, auxiliary("_censored")),
+}
+
+
+@pytest.mark.parametrize("case", ROUTES)
+def test_route_is_refused(case):
+    declare, error = ROUTES[case]
+    keywords = {"method": case.split(":")[0], "model": build(declare), "tune": 10, "random_seed": 1, "quiet": True}
+    pmc.sample(50, **keywords)
+    with error, pytest.warns(DerivationWarning, match="disagrees"), pytest.raises(pmc.NotConjugateError):
+        pmc.sample(50, **keywords)
+
+
+def test_auto_falls_back_to_pymc():
+    with (
+        rate_terms("Poisson", 0),
+        mock.patch("pymc_conjugate.engines.fallback.sample") as fallback,
+        pytest.warns(DerivationWarning),
+    ):
+        assert pmc.sample(model=build(counts), random_seed=1, quiet=True) is fallback.return_value
