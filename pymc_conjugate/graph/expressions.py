@@ -99,6 +99,8 @@ class Expressions:
 
     def resolve(self, var: Variable) -> Variable:
         """The node that really computes `var`: past views, observed variables and Ops made of other Ops."""
+        if self._aliases.get(var) is var:
+            return var
         trail = []
         while True:
             if var not in self._aliases:
@@ -124,7 +126,8 @@ class Expressions:
         """The unknowns whose values the expressions depend on."""
         roots = [self.resolve(var) for var in expressions if var is not None]
         masks = self._masks
-        for var in postorder(roots, lambda v: () if v in masks else self.value_inputs(v)):
+        unseen = [root for root in roots if root not in masks]
+        for var in postorder(unseen, lambda v: () if v in masks else self.value_inputs(v)) if unseen else ():
             if var not in masks:
                 stray = ops.is_random(var) if var.owner else not isinstance(var, Constant | SharedVariable)
                 masks[var] = union(masks[source] for source in self.value_inputs(var)) | (STRAY if stray else 0)
@@ -140,12 +143,8 @@ class Expressions:
 
     def names(self, mask: int) -> list[str]:
         """The names in a set of unknowns, in the order they were declared."""
-        found, mask = [], mask & ~STRAY
-        while mask:
-            lowest = mask & -mask
-            found.append(self._names[lowest.bit_length() - 1])
-            mask ^= lowest
-        return found
+        bits = np.frombuffer(mask.to_bytes(mask.bit_length() // 8 + 1, "little"), dtype=np.uint8)
+        return [self._names[i] for i in np.unpackbits(bits, bitorder="little").nonzero()[0].tolist() if i]
 
     def size(self, var: Variable) -> int:
         """The number of elements of an expression."""

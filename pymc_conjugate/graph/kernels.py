@@ -149,6 +149,7 @@ def _looped(single: Kernel, batched: Sequence[bool]) -> Kernel:
             raise NotConjugateError("the shape of an expression depends on the value of a variable")
         return np.stack(results)
 
+    loop.is_looped = True  # type: ignore[attr-defined]
     return loop
 
 

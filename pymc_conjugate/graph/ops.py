@@ -1,6 +1,7 @@
 """What each PyTensor Op does, in the few terms that the rest of the package needs."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -40,21 +41,28 @@ _WORDS = {
 
 def core_op(node: Apply) -> Any:
     """The Op inside an elementwise or blockwise wrapper, or the node's own."""
-    op = node.op
-    return op.scalar_op if isinstance(op, Elemwise) else op.core_op if isinstance(op, Blockwise) else op
+    return getattr(node.op, _wrapped_attribute(type(node.op)), node.op)
 
 
 def op_name(var: Variable) -> str:
     """The class name of the Op that computes `var`. Users' Ops get their full path, so none is taken for PyTensor's."""
     if var.owner is None:
         return ""
-    op = core_op(var.owner)
-    kind = type(op)
+    return _name(type(core_op(var.owner)), type(var.owner.op))
+
+
+@cache
+def _wrapped_attribute(wrapper: type) -> str:
+    return "scalar_op" if issubclass(wrapper, Elemwise) else "core_op" if issubclass(wrapper, Blockwise) else ""
+
+
+@cache
+def _name(kind: type, wrapper: type) -> str:
     if not kind.__module__.startswith(("pytensor.", "pymc.")) or kind.__module__.startswith("pytensor.xtensor"):
         return f"{kind.__module__}.{kind.__name__}"
     if kind.__module__.startswith("pytensor.sparse"):
         return f"Sparse{kind.__name__}"
-    if isinstance(var.owner.op, Blockwise) and kind.__name__ not in _STACKABLE:
+    if issubclass(wrapper, Blockwise) and kind.__name__ not in _STACKABLE:
         return f"Blockwise{kind.__name__}"
     return kind.__name__
 
@@ -67,12 +75,17 @@ def describe(var: Variable) -> str:
 
 def is_elementwise(var: Variable) -> bool:
     """Whether `var` is a scalar function of its broadcast inputs."""
-    return var.owner is not None and isinstance(var.owner.op, Elemwise)
+    return var.owner is not None and _wrapped_attribute(type(var.owner.op)) == "scalar_op"
 
 
 def is_random(var: Variable) -> bool:
     """Whether `var` is the output of a distribution."""
-    return var.owner is not None and isinstance(var.owner.op, RandomVariable | SymbolicRandomVariable)
+    return var.owner is not None and _is_distribution(type(var.owner.op))
+
+
+@cache
+def _is_distribution(kind: type) -> bool:
+    return issubclass(kind, RandomVariable | SymbolicRandomVariable)
 
 
 def is_none(var: Variable) -> bool:

@@ -14,6 +14,8 @@ from pymc_conjugate.numerics import slices
 
 # Expressions with more elements than this are evaluated in chunks of rows of about this size.
 CHUNK_ELEMENTS = 1 << 18
+# What calling an Op's own Python code costs, in array elements.
+_CALL_ELEMENTS = 10_000
 
 
 class _Step(NamedTuple):
@@ -122,6 +124,8 @@ class Program:
             else:
                 self._chunk_steps.append(_Step(lambda whole: whole, sources, slot, []))
         elif sources:
+            if ops.op_name(var) == "Scan":
+                raise NotConjugateError("a scan would have to run in Python for every draw")
             (self._chunk_steps if node.chunked else self._steps).append(_Step(kernel(var, flags), sources, slot, []))
         elif node.shape_only:
             self._values[slot] = expressions.stand_in(var)
@@ -157,7 +161,8 @@ class Program:
         values = self._start({name: value[:1] for name, value in state.items()})
         _run([step._replace(last_uses=[]) for step in self._steps], values)
         per_chunk = len(self._chunk_steps) * (self._rows or 0)
-        return per_chunk + sum(np.size(values[step.output]) for step in self._steps)
+        looped = sum(getattr(step.function, "is_looped", False) for step in self._steps)
+        return per_chunk + _CALL_ELEMENTS * looped + sum(np.size(values[step.output]) for step in self._steps)
 
 
 def chunkable_rows(shape: ops.Shape) -> int | None:

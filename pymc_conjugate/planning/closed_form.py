@@ -36,7 +36,7 @@ def plan(structure: Structure, *, forced: bool) -> ClosedForm:
         raise NotConjugateError("rounding would spoil the closed form, because its numbers span too many magnitudes")
     if np.isinf(log_evidence):
         raise _impossible(marginal)
-    marginal.verify({}, np.random.default_rng(0))
+    marginal.verify({}, np.random.default_rng(0), conditionals)
     return ClosedForm(
         method="exact",
         summary=f"independent draws from the closed form of {listed(list(graph.latents)) or 'the prior'}",

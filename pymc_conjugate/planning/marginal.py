@@ -46,7 +46,8 @@ class Marginal:
         inside = {name for block in blocks for name in block.names}
         self.rest = [name for name in graph.latents if name not in inside]
         self._claimed = list(dict.fromkeys(factor for block in blocks for factor in block.factors))
-        self.other_factors = [factor for factor in graph.factors.values() if factor not in set(self._claimed)]
+        claimed = set(self._claimed)
+        self.other_factors = [factor for factor in graph.factors.values() if factor not in claimed]
         # Those rows do not read the blocks, but the expressions that they are picked from need valid values.
         self.fillers: State = {}
         self.unclaimed = self._unclaimed_rows()
@@ -103,15 +104,16 @@ class Marginal:
         changes = [block.recentre(state) for block in self.blocks if isinstance(block, GaussianBlock)]
         return any(changes)
 
-    def verify(self, state: State, rng: np.random.Generator) -> None:
+    def verify(self, state: State, rng: np.random.Generator, known: Sequence[Conditional] = ()) -> None:
         """Raise `NotConjugateError` unless the model's density over the conditionals' is the derived integral.
 
-        The state must give valid values of the rest; a few of them are used.
+        The state must give valid values of the rest; a few of them are used. If there is no rest, the blocks'
+        conditionals may be given as `known`.
         """
         is_large = max((np.prod(self.graph.rows(factor)) for factor in self._claimed), default=0) > _LARGE
         size = _CHECKED_POINTS - int(is_large)
         state = select(state, np.arange(size) % batch_size(state))
-        conditionals = self.condition(state)
+        conditionals = known or self.condition(state)
         integral, noise = self._integral(state, conditionals)
         points, log_conditional = dict(state), np.zeros(size)
         with np.errstate(all="ignore"):

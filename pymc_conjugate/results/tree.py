@@ -89,7 +89,7 @@ def _evaluate(graph: ModelGraph, outputs: Mapping[str, Variable], state: State, 
                     found[name] = np.empty((size, *values.shape[1:]), values.dtype)
                 found[name][part] = values
     except NotConjugateError:
-        # Some intermediate shape depends on the draw, so each is computed alone.
+        # A scan, or a shape that depends on the draw: each is computed alone.
         function = Function(expressions, [graph.latents[name].var for name in state], list(outputs.values()))
         rows = [function(*(values[i, ...] for values in state.values())) for i in range(size)]
         found = dict(zip(outputs, map(np.stack, zip(*rows, strict=True)), strict=True))
