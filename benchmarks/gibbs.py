@@ -55,11 +55,11 @@ def sweep_seconds(model, repeats):
 
 
 def first_call():
-    model, start = build(ordered_mixture, 1000), time.perf_counter()
+    model, start, cpu = build(ordered_mixture, 1000), time.perf_counter(), time.process_time()
     import pymc_conjugate as pmc
 
     pmc.sample(model=model, method="gibbs", chains=4, random_seed=1, quiet=True)
-    print(f"{time.perf_counter() - start:.2f} s in all; numba {'was' if 'numba' in sys.modules else 'was not'} loaded")
+    print(f"{time.perf_counter() - start:.2f} s in all, {time.process_time() - cpu:.2f} s of CPU")
 
 
 def main():

@@ -80,7 +80,7 @@ class ConjugateStep(BlockedStep):
         return {key: value for key, value in vars(self).items() if key not in {"_updates", "_points"}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _updates=[])
+        self.__dict__.update(state, _updates=[])
 
     def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
         """Take the chain's generator, and read the model's data afresh."""

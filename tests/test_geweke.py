@@ -85,7 +85,7 @@ def separately_named_components():
     return write, prior, lambda rng, a, b, **z: rng.poisson(np.where(z["y/label"], b[:, None], a[:, None]))
 
 
-@case("AuxiliaryUpdate", "JointSlice", "ElementSlice")
+@case("AuxiliaryUpdate", "JointSlice")
 def student_t_regression():
     def write():
         nu, sigma = pm.Gamma("nu", 4, 1), pm.HalfNormal("sigma")
@@ -98,6 +98,17 @@ def student_t_regression():
         return beta @ X.T + sigma[:, None] * rng.standard_t(nu[:, None], (len(nu), 4))
 
     return write, prior, data
+
+
+@case("AuxiliaryUpdate", "ElementSlice")
+def cauchy_regression():
+    def write():
+        pm.Cauchy("y", X @ pm.Normal("beta", shape=2), pm.Exponential("scale", 1))
+
+    def prior(rng, n):
+        return {"scale": rng.exponential(size=n), "beta": rng.normal(size=(n, 2))}
+
+    return write, prior, lambda rng, scale, beta: stats.cauchy.rvs(beta @ X.T, scale[:, None], random_state=rng)
 
 
 @case("AuxiliaryUpdate", "JointSlice")

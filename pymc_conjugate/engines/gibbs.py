@@ -1,6 +1,7 @@
 """Runs a Gibbs sweep, with the chains as the batch."""
 
 import math
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -24,7 +25,7 @@ from pymc_conjugate.planning.updates.sweep import Sweep
 _TIME_BETWEEN_DRAWS = 4.0
 _MOST_THINNING = 12
 # With a longer autocorrelation time, NUTS should be faster.
-_HOPELESS_TIME = 30.0
+_HOPELESS_TIME = 20.0
 # With this many rows, NumPy's loops outlast its calls, so each chain gets a batch and a thread of its own.
 _THREADED_ROWS = 30_000
 _PASSED_TO_PYMC = frozenset({"initvals", "nuts", "target_accept", "mp_ctx", "backend", "compile_kwargs"})
@@ -63,7 +64,11 @@ def sample(route: Gibbs, options: Options) -> Draws:
                     found, thinning = longer, needed
     if broken := [name for name, values in found.items() if not np.isfinite(values).all()]:
         raise NotConjugateError(f"the draws of {listed(broken)} are not all finite")
-    attrs = {"conjugate_moves": moves, "conjugate_thinning": thinning, "tuning_steps": warmed.sweeps}
+    attrs: dict[str, str | int | float] = {
+        "conjugate_moves": moves,
+        "conjugate_thinning": thinning,
+        "tuning_steps": warmed.sweeps,
+    }
     warnings = convergence_warnings(found, options.chains)
     return Draws(found, {}, attrs, warnings + _switching([move for move in sweep.relabellings if move.switches]))
 
@@ -96,7 +101,7 @@ def _run(sweep: Sweep, state: State, thinning: int, options: Options) -> State:
             found[name][groups[place], done] = states[place][name]
 
     with ExitStack() as stack:
-        run = map
+        run: Callable[..., Iterator[None]] = map
         if options.cores > 1 and len(groups) > 1:
             stack.enter_context(threadpool_limits(1))
             run = stack.enter_context(ThreadPoolExecutor(options.cores)).map

@@ -52,9 +52,9 @@ def explore(sweep: Sweep, chains: int, rng: np.random.Generator, initvals: Mappi
     count = max(chains, 2, min(_MOST_STARTS, _EXPLORING_ROWS // max(sweep.rows, 1)))
     with np.errstate(all="ignore"):
         state = _valid_starts(sweep, count, rng, initvals)
-        for update in sweep.finite:
-            block = update.block
-            state |= block.scattered(state, rng) if isinstance(block, LabelBlock) else update(state, rng)
+        for labels in sweep.finite:
+            block = labels.block
+            state |= block.scattered(state, rng) if isinstance(block, LabelBlock) else labels(state, rng)
     state = sweep(state, rng, sweep.auxiliary)
     # The labels are held at first, so that each component learns from the rows that it was dealt.
     settling = [update for update in sweep.updates if update not in (*sweep.finite, *sweep.relabellings)]

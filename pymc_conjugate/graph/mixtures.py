@@ -102,7 +102,7 @@ def _replaced(graph: ModelGraph, old: list[Factor], components: list[Component])
 
 def _from_mixture(graph: ModelGraph, factor: Factor) -> tuple[ModelGraph, Label] | None:
     expressions, rows = graph.expressions, graph.rows(factor)
-    _, weights, *dists = factor.rv.owner.inputs
+    weights, *dists = factor.arguments[1:]
     count, event = expressions.shape(weights)[-1], distributions.event_ndim(factor.rv)
     stacked = expressions.shape(dists[0])[-event - 1] if len(dists) == 1 else len(dists)
     if count != stacked or np.broadcast_shapes(expressions.shape(weights)[:-1], rows) != rows:
@@ -118,7 +118,7 @@ def _from_mixture(graph: ModelGraph, factor: Factor) -> tuple[ModelGraph, Label]
     else:
         # NumPy is several times faster when the short axis comes first, but only plain distributions can be turned.
         axis = 0 if _is_plain(dists[0]) else len(rows)
-        categories = np.expand_dims(np.arange(count), [i for i in range(len(rows) + 1) if i != axis])
+        categories = np.expand_dims(np.arange(count), tuple(i for i in range(len(rows) + 1) if i != axis))
         weight = _indicator(pt.expand_dims(var, axis), categories)
         dist = _unsized(expressions, dists[0], len(rows))
         parts = [Component(Factor.of(f"{factor.name}/k", dist, pt.expand_dims(factor.value, axis), weight), None, axis)]

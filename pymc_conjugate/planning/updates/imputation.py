@@ -21,8 +21,8 @@ class Imputation(Update):
         self.names = (name,)
         self.treatments = {name: "drawn from the mixture, with its labels"}
         self._probabilities = Program(graph.expressions, [label.probabilities])
-        nodes = [part.factor.rv.owner for part in label.components]
-        self._params = [Program(graph.expressions, node.op.dist_params(node)) for node in nodes]
+        self._nodes = [part.factor.rv.owner for part in label.components if part.factor.rv is not None]
+        self._params = [Program(graph.expressions, node.op.dist_params(node)) for node in self._nodes]
 
     @classmethod
     def of(cls, graph: ModelGraph, label: Label) -> Self | None:
@@ -35,14 +35,15 @@ class Imputation(Update):
         if not is_drawable or distributions.event_ndim(source.rv) or graph.children(names[0]) != factors:
             return None
         reads = incidence(expressions, source.value, graph.latents[names[0]].var)
-        is_placed = reads is not None and reads.nnz == graph.size(names[0])
-        return cls(graph, label, names[0], reads.tocsc().indices) if is_placed else None
+        if reads is None or reads.nnz != graph.size(names[0]):
+            return None
+        return cls(graph, label, names[0], reads.tocsc().indices)
 
     def _picked(self, values: np.ndarray, stack: tuple[int, ...]) -> np.ndarray:
         """A parameter at the missing rows, as (batch, *stack, row)."""
         shape = (*stack, *self._shape)
         whole = np.broadcast_to(aligned(values, len(shape)), (len(values), *shape))
-        return whole[(..., *np.unravel_index(self._rows, self._shape))] if self._shape else whole[..., None]
+        return whole.reshape(len(values), *stack, -1)[..., self._rows]
 
     def __call__(self, state: State, rng: np.random.Generator) -> State:
         label, chains, [name] = self._label, batch_size(state), self.names
@@ -50,11 +51,11 @@ class Imputation(Update):
         weights = self._picked(np.moveaxis(aligned(weights, len(self._shape) + 1), -1, 1), (label.count,))
         chosen = draw_category(np.broadcast_to(np.log(weights), (chains, *weights.shape[1:])), rng)
         draws = []
-        for part, program in zip(label.components, self._params, strict=True):
+        for part, node, program in zip(label.components, self._nodes, self._params, strict=True):
             stack = (label.count,) * (part.category is None)
             params, size = [self._picked(x, stack) for x in program(state)], (chains, *stack, len(self._rows))
             is_fixed = part.factor.kind == "DiracDelta"
-            drawn = params[0] if is_fixed else part.factor.rv.owner.op.rng_fn(rng, *params, size)
+            drawn = params[0] if is_fixed else node.op.rng_fn(rng, *params, size)
             draws.append(np.broadcast_to(drawn, size).reshape(chains, -1, len(self._rows)))
         values = np.take_along_axis(np.hstack(draws), chosen[:, None], axis=1)
         labels = state[label.name].copy()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 from pytensor.graph.basic import Variable
@@ -10,6 +11,7 @@ from pymc_conjugate.graph.density import Total
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.numerics import State, batch_size
 from pymc_conjugate.planning.blocks import Candidate
+from pymc_conjugate.planning.gaussian import GaussianConditional
 from pymc_conjugate.planning.updates.base import metropolis, repeated
 from pymc_conjugate.planning.updates.exact import ConjugateUpdate
 from pymc_conjugate.planning.updates.slices import TURN, slice_step
@@ -43,7 +45,7 @@ class RestrictedUpdate(ConjugateUpdate):
         conditional, chains = self.marginal.blocks[0].condition(state), batch_size(state)
         current, is_taken = metropolis(self._tilt, state, conditional.draw(rng, chains), rng)
         self._last_share = float(is_taken.mean())
-        mean = conditional.mean() if self._ellipses else {}
+        mean = cast(GaussianConditional, conditional).mean() if self._ellipses else {}
         for _ in range(self._ellipses):
             current = self._along_ellipse(state | current, mean, conditional.draw(rng, chains), rng)
         return current

@@ -184,9 +184,12 @@ class Sweep:
 
     def _add_continuous(self) -> None:
         pooled, crowded = [], {}
+        heavy = [x.source for x in self.rewriting.augmentations if self._expressions.mask(*x.prior.arguments)]
         for name in list(self._left):
             transform = self.graph.latents[name].transform
-            if transform is not None and getattr(transform, "ndim_supp", None) != 0:
+            # A Student-t scale trades off against unknown degrees of freedom, so they move together.
+            is_paired = self.graph.size(name) == 1 and any(child in heavy for child in self.graph.children(name))
+            if is_paired or (transform is not None and getattr(transform, "ndim_supp", None) != 0):
                 pooled.append(name)
                 continue
             blanket = Blanket(self._augmented, name)
