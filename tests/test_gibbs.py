@@ -149,6 +149,20 @@ def test_hidden_states_move_as_one_block():
     assert_matches(drawn, chance, np.sqrt(chance * (1 - chance)))
 
 
+def test_a_grid_too_wide_to_sum_moves_as_a_chequerboard():
+    side, coupling = 28, 0.2
+    with pm.Model() as model:
+        spin = 2 * pm.Bernoulli("z", 0.5, shape=(side, side)) - 1
+        pm.Potential("bonds", coupling * sum((spin * pt.roll(spin, 1, axis)).sum() for axis in (0, 1)))
+    assert "in 2 sets" in pmc.explain(model)["z"].treatment
+    spins = 2 * pmc.sample(model=model, **SHORT).posterior["z"].values - 1
+    agreement = (spins * np.roll(spins, 1, axis=-1)).mean(axis=(2, 3))
+    # Onsager's correlation of neighbours; the torus is far wider than the correlation length.
+    sinh, cosh = np.sinh(2 * coupling), np.cosh(2 * coupling)
+    wanted = cosh / sinh / 2 * (1 + 2 / np.pi * (2 * (sinh / cosh) ** 2 - 1) * special.ellipk(4 * sinh**2 / cosh**4))
+    assert_matches(agreement, wanted, agreement.std())
+
+
 @pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
 def test_missing_mixture_data_visit_every_component():
     def write(data):

@@ -18,6 +18,7 @@ from pymc_conjugate.graph.density import joint_density
 from pymc_conjugate.graph.incidence import Incidence, colour_classes, incidence, row_density
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.program import Program
+from pymc_conjugate.graph.terms import additive_terms
 from pymc_conjugate.numerics import State, batch_size, total
 from pymc_conjugate.planning.marginal import disagreement
 from pymc_conjugate.planning.scalar_links import ChildLink, link_child
@@ -68,9 +69,12 @@ def _summarised(graph: ModelGraph, name: str, child: Factor) -> _Summarised | No
     return None
 
 
-def _weighted_rows(graph: ModelGraph, factor: Factor) -> Variable:
+def _rows_of(graph: ModelGraph, factor: Factor) -> list[Variable]:
+    """Expressions whose elements sum to the factor's log density. A Potential is often summed already."""
+    if factor.rv is None:
+        return additive_terms(graph.expressions, factor.value) if factor.kind == "Potential" else []
     rows = row_density(graph, factor)
-    return rows if factor.weight is None else pt.switch(factor.weight, factor.weight * rows, 0.0)
+    return [rows if factor.weight is None else pt.switch(factor.weight, factor.weight * rows, 0.0)]
 
 
 class Blanket:
@@ -87,7 +91,7 @@ class Blanket:
         found = {child: _summarised(graph, name, child) for child in graph.children(name)}
         self._summaries = [summary for summary in found.values() if summary]
         self.direct = [graph.factors[name], *(child for child, summary in found.items() if not summary)]
-        self._terms = [_weighted_rows(graph, factor) for factor in self.direct if factor.kind != "Missing"]
+        self._terms = [term for factor in self.direct for term in _rows_of(graph, factor)]
         self._given = [
             other for other in graph.expressions.names(graph.expressions.mask(*self._terms)) if other != name
         ]

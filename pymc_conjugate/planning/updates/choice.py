@@ -68,7 +68,7 @@ def _require_gain(sweep: Sweep, sliced: list[str], evaluations: int, is_smooth: 
     graph = sweep.graph
     if evaluations > (_FEW_EVALUATIONS if is_smooth else _MOST_EVALUATIONS):
         raise NotConjugateError(f"too many unknowns have no conjugate conditional: {listed(sliced)}")
-    if sum(update.evaluations for update in sweep.updates) > _MOST_DISCRETE_EVALUATIONS:
+    if max(update.evaluations for update in sweep.updates) > _MOST_DISCRETE_EVALUATIONS:
         raise NotConjugateError("too many discrete elements would have to move one by one")
     if not is_smooth:
         return

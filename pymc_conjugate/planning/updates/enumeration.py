@@ -29,7 +29,8 @@ class Enumeration(Update):
         self._name, self._blanket, self._count = name, blanket, category_count(graph, name)
         self.names = (name,)
         self.evaluations = len(blanket.classes)
-        self.treatments = {name: f"drawn from its discrete conditional, in {self.evaluations} independent sets"}
+        sets = f", in {self.evaluations} sets of independent elements"
+        self.treatments = {name: "drawn from its discrete conditional" + sets * (self.evaluations > 1)}
 
     def __call__(self, state: State, rng: np.random.Generator) -> State:
         density = self._blanket.given(state)

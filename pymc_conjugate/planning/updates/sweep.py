@@ -160,12 +160,14 @@ class Sweep:
         if len(names) > 1:
             self._add_network(names)
         for name in names:
-            if name not in self._left or self._add_network([name]):
+            is_enumerable = 0 < category_count(graph, name) <= _MOST_ENUMERATED
+            is_single = is_enumerable and graph.size(name) == 1 and len(names) > 1
+            if name not in self._left or (not is_single and self._add_network([name])):
                 continue
             prior = graph.factors[name]
             if prior.rv is not None and distributions.event_ndim(prior.rv):
                 raise NotConjugateError({name: f"the elements of a {prior.kind} cannot move one by one"})
-            kind = Enumeration if 0 < category_count(graph, name) <= _MOST_ENUMERATED else ElementSlice
+            kind = Enumeration if is_enumerable else ElementSlice
             self._take(self.early, kind(graph, name, Blanket(graph, name)))
 
     def _add_network(self, names: list[str]) -> bool:
