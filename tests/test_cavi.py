@@ -236,3 +236,13 @@ def test_explain_advises_from_structure_and_size():
     assert "closed form" in pmc.explain(build(correlated)).advice
     assert pmc.explain(mixture(TWO_HUMPS)).advice.startswith("Sample")
     assert "CAVI has closed-form updates" in pmc.explain(mixture(np.tile(TWO_HUMPS, 2000))).advice
+
+
+def test_a_missing_value_of_a_mixture_keeps_both_humps():
+    y = np.append(TWO_HUMPS, np.nan)
+    with pm.Model() as model, pytest.warns(pm.exceptions.ImputationWarning):
+        pm.NormalMixture("y", [0.4, 0.6], pm.Normal("mu", [2, -2], 1), 0.9, observed=y)
+    fit = cavi(model)
+    mu, w = fit.marginal("mu"), np.array([0.4, 0.6])
+    mean, second = w @ mu.mean(), w @ (mu.mean() ** 2 + mu.var()) + 0.9**2
+    assert_matches(fit.sample(random_seed=1).posterior["y_unobserved"], mean, np.sqrt(second - mean**2))

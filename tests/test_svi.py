@@ -105,3 +105,11 @@ def test_compare_methods_takes_both():
     comparison = pmc.compare_methods(build(MODELS["pumps"]), ["cavi", "svi", "collapsed"], **QUIET)
     assert comparison.reference == "collapsed"
     assert comparison.table.loc[["cavi", "svi"], "mean_error"].max() < 0.1
+
+
+def test_labels_of_the_minibatch_are_refused():
+    with pm.Model() as model:
+        mu = pm.Normal("mu", shape=2)[pm.Categorical("z", [0.5, 0.5], shape=10)]
+        pm.Normal("y", mu, observed=pm.Minibatch(humps(100), batch_size=10), total_size=100)
+    with pytest.raises(pmc.NotConjugateError, match="length of the minibatch"):
+        pmc.fit(model=model, **QUIET)

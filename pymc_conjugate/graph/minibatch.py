@@ -9,6 +9,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import ancestors
 
+from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.model import Factor, ModelGraph
 
 
@@ -27,9 +28,17 @@ def with_whole_data(model: BaseModel) -> BaseModel:
     bare = object.__new__(type(model))
     vars(bare).update(vars(model), rvs_to_initial_values=dict.fromkeys(model.rvs_to_initial_values))
     fgraph, _ = fgraph_from_model(bare)
-    rebuilt = FunctionGraph(outputs=_without_minibatches(fgraph), clone=False)
-    rebuilt._coords, rebuilt._dim_lengths = fgraph._coords, fgraph._dim_lengths
-    whole = model_from_fgraph(rebuilt, mutate_fgraph=True)
+    try:
+        rebuilt = FunctionGraph(outputs=_without_minibatches(fgraph), clone=False)
+        rebuilt._coords, rebuilt._dim_lengths = fgraph._coords, fgraph._dim_lengths
+        whole = model_from_fgraph(rebuilt, mutate_fgraph=True)
+        # Some shapes only clash once the density is written out.
+        whole.logp(vars=whole.observed_RVs)
+    except ValueError as error:
+        raise NotConjugateError(
+            "A variable has the length of the minibatch, so it belongs to no row of the data. Give it one element for"
+            " each row, or write the labels of a mixture with pm.Mixture."
+        ) from error
     order = {rv.name: position for position, rv in enumerate(model.free_RVs)}
     whole.free_RVs.sort(key=lambda rv: order[rv.name])
     for rv, value in model.rvs_to_initial_values.items():

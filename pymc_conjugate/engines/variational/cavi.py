@@ -9,8 +9,8 @@ from pymc_conjugate.engines.variational.mean_field import MeanField
 from pymc_conjugate.engines.variational.starts import STARTS, best_start
 from pymc_conjugate.engines.variational.verification import verify
 from pymc_conjugate.graph.model import ModelGraph
-from pymc_conjugate.planning.forward import unobserved_below
 from pymc_conjugate.planning.variational.objective import Objective
+from pymc_conjugate.planning.variational.unobserved import left_out, with_missing_apart
 
 
 def level_gain(objective: Objective) -> float:
@@ -22,7 +22,8 @@ def fit_mean_field(
     graph: ModelGraph, rng: np.random.Generator, factorised: bool, run: Callable[[Objective], Climb]
 ) -> tuple[MeanField, np.ndarray, bool]:
     """Derive the updates, `run` them and check the result. Returns the family, the ELBOs and whether it converged."""
-    forward = unobserved_below(graph)
+    graph = with_missing_apart(graph)
+    forward = left_out(graph)
     with np.errstate(all="ignore"):
         objective = Objective(graph.rewritten(drop=forward), factorised=factorised)
         last, elbo, converged, loss = run(objective)

@@ -11,9 +11,9 @@ from pymc_conjugate.engines.variational.starts import sample_rows
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.numerics import State, select, slices
-from pymc_conjugate.planning.forward import draw_forward
 from pymc_conjugate.planning.variational.local import LabelBatch, Local
 from pymc_conjugate.planning.variational.objective import Objective, chunks
+from pymc_conjugate.planning.variational.unobserved import draw_left_out
 
 _SLACK_ROWS = 1024
 _SLACK_WORK = 40
@@ -75,7 +75,7 @@ class MeanField:
                 for threshold in thresholds:
                     labels[part] += levels > threshold
             state[name] = labels.reshape(size, *self._graph.shape(name))
-        return draw_forward(self._graph, self._forward, state, size, rng)
+        return draw_left_out(self._graph, self._forward, state, size, rng)
 
     @np.errstate(all="ignore")
     def probabilities(self, local: Local) -> np.ndarray:
