@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from pymc_conjugate.numerics import distinct_rows, ramps
+from pymc_conjugate.numerics import distinct_rows
 
 # A block of this many numbers stays in cache while it is factorised.
 _BLOCK_ELEMENTS = 1 << 14
@@ -27,10 +27,13 @@ def _triangles(group: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.nd
             group, values, counts = group[~is_short], values[~is_short], counts * is_long
         height = max(min(-(-len(group) // int(is_long.sum())), _BLOCK_ELEMENTS // width), 2 * width)
         blocks = -(-counts // height)
-        stack = np.zeros((blocks.sum() * height, width))
         order = np.argsort(group.astype(np.min_scalar_type(len(counts))), kind="stable")
-        stack[np.repeat((np.cumsum(blocks) - blocks) * height, counts) + ramps(counts)] = values.take(order, axis=0)
-        values = np.linalg.qr(stack.reshape(-1, height, width), mode="r").reshape(-1, width)
+        starts = (np.cumsum(blocks) - blocks) * height - (np.cumsum(counts) - counts)
+        places = np.repeat(starts, counts) + np.arange(len(group))
+        stack = np.zeros((width, blocks.sum() * height))
+        for column, source in zip(stack, values.T, strict=True):
+            column[places] = source[order]
+        values = np.linalg.qr(stack.reshape(width, -1, height).transpose(1, 2, 0), mode="r").reshape(-1, width)
         group = np.repeat(np.arange(len(counts)), blocks * width)
     groups, rows = zip(*done, (group, values), strict=True)
     return np.concatenate(groups), np.concatenate(rows)

@@ -139,7 +139,7 @@ def predictive(graph: ModelGraph, name: str, distribution: Any, most: int, *, is
             axes.vlines(rows, np.ravel(low), np.ravel(high), linewidth=width, label=f"{mass:.0%} interval")
         axes.plot(rows, np.ravel(distribution.median()), ".", color="black", markersize=3, label="median")
         axes.set(xlabel="row", ylabel=plot_label(name))
-        axes.legend(frameon=False)
+        figure.legend(frameon=False, loc="outside lower center", ncols=3)
     else:
         is_labelled = is_own and observed is not None and graph.expressions.shape(observed.value) == shape
         elements = _elements(graph if is_labelled else None, name, shape, most)

@@ -24,21 +24,26 @@ KNOWN: dict[str, Callable[..., Any]] = {
     "Exponential": lambda scale: scipy.stats.expon(scale=scale),
     "Gamma": lambda alpha, scale: scipy.stats.gamma(alpha, scale=scale),
     "Geometric": lambda p: scipy.stats.geom(p),
+    "Gumbel": lambda mu, beta: scipy.stats.gumbel_r(mu, beta),
     "HalfCauchy": lambda beta: scipy.stats.halfcauchy(scale=beta),
     "HalfNormal": lambda loc, sigma: scipy.stats.halfnorm(loc, sigma),
     "HalfStudentT": HalfStudentT,
     "InverseGamma": lambda alpha, beta: scipy.stats.invgamma(alpha, scale=beta),
     "Laplace": lambda mu, b: scipy.stats.laplace(mu, b),
+    "Logistic": lambda mu, s: scipy.stats.logistic(mu, s),
     "LogNormal": lambda mu, sigma: scipy.stats.lognorm(sigma, scale=np.exp(mu)),
     "NegativeBinomial": lambda n, p: scipy.stats.nbinom(n, p),
     "Normal": lambda mu, sigma: scipy.stats.norm(mu, sigma),
     "Pareto": lambda alpha, m: scipy.stats.pareto(alpha, scale=m),
     "Poisson": lambda mu: scipy.stats.poisson(mu),
+    "SkewNormal": lambda mu, sigma, alpha: scipy.stats.skewnorm(alpha, mu, sigma),
     "StudentT": lambda nu, mu, sigma: scipy.stats.t(nu, mu, sigma),
+    "Triangular": lambda lower, c, upper: scipy.stats.triang((c - lower) / (upper - lower), lower, upper - lower),
     "TruncatedNormal": lambda mu, sigma, lower, upper: scipy.stats.truncnorm(
         (lower - mu) / sigma, (upper - mu) / sigma, mu, sigma
     ),
     "Uniform": lambda lower, upper: scipy.stats.uniform(lower, upper - lower),
+    "Wald": lambda mu, lam, alpha: scipy.stats.invgauss(mu / lam, alpha, lam),
     "Weibull": lambda alpha, beta: scipy.stats.weibull_min(alpha, scale=beta),
 }
 
