@@ -82,6 +82,7 @@ def test_data_are_read_afresh_and_results_keep_theirs():
     before = pmc.solve(model)
     pm.set_data({"outcome": 1 - WON, "strength": 3.0}, model=model)
     np.testing.assert_allclose(pmc.solve(model).marginal("rate").mean(), [5 / 8, 4 / 9])
+    pm.set_data({"outcome": WON[:2], "arm_of": ARM[:2]}, coords={"visit": ["a", "b"]}, model=model)
     np.testing.assert_array_equal(before.sample(5).observed_data["won"], WON)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from pymc_conjugate.engines import collapsed
 from pymc_conjugate.engines.hyperparameters import Target
-from pymc_conjugate.engines.modes import Mode, find_modes, prior_box
+from pymc_conjugate.engines.modes import Mode, find_modes
 from pymc_conjugate.engines.options import Draws, Options
 from pymc_conjugate.numerics import State
 from pymc_conjugate.planning.discrete_collapsed import FEW_VALUES, DiscreteCollapsed
@@ -25,10 +25,10 @@ _NEGLIGIBLE = 12.0
 class _SumTarget(Target):
     network: Network
 
-    def _term_modes(self, values: State, box: tuple, rng: np.random.Generator) -> list[Mode]:
+    def _term_modes(self, values: State, rng: np.random.Generator) -> list[Mode]:
         marginal = self.network.marginal
         term = replace(self, of_state=lambda state: marginal.log_density(state | values))
-        return find_modes(term.log_density, box, _SEARCH_POINTS, rng)
+        return find_modes(term.log_density, self.box, _SEARCH_POINTS, rng)
 
     def modes(self, rng: np.random.Generator) -> list[Mode]:
         """The modes of every term if they are few; otherwise those of the sum and of its two extreme terms."""
@@ -37,8 +37,7 @@ class _SumTarget(Target):
             found, terms = [], [sites.enumerated(names, np.array([place])) for place in range(count)]
         else:
             terms = [sites.state(names, codes[:, None]) for codes in (0 * sites.sizes, sites.sizes - 1)]
-        box = prior_box(self._log_prior(), self.space.size)
-        found += [mode for values in terms for mode in self._term_modes(values, box, rng)]
+        found += [mode for values in terms for mode in self._term_modes(values, rng)]
         found = sorted(found or super().modes(rng), key=lambda mode: -mode.log_mass)
         return [mode for mode in found if mode.log_mass > found[0].log_mass - _NEGLIGIBLE]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -70,6 +71,11 @@ class Target:
 
         return in_batches(compute, len(points), self.work, cores=self.cores, progress=progress)[""]
 
+    @cached_property
+    def box(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The prior's centre and its lower and upper reach."""
+        return prior_box(self._log_prior(), self.space.size)
+
     def _log_prior(self) -> Callable[[np.ndarray], np.ndarray]:
         graph, own = self.graph, self.graph.expressions.bits(self.space.parts)
         priors = [graph.factors[name] for name in self.space.parts]
@@ -85,7 +91,7 @@ class Target:
 
     def modes(self, rng: np.random.Generator) -> list[Mode]:
         """The modes that hold any mass, heaviest first."""
-        box, budget = prior_box(self._log_prior(), self.space.size), int(np.clip(_SEARCH_WORK / self.work, 100, 2000))
+        box, budget = self.box, int(np.clip(_SEARCH_WORK / self.work, 100, 2000))
         for _ in range(4):
             modes = find_modes(self.log_density, box, budget, rng)
             if not modes:
@@ -117,4 +123,6 @@ class Target:
         """A mixture fitted to the density around its modes."""
         size = self.space.size
         per_round = int(np.clip(_SEARCH_WORK / self.work, 100 * size + 100, 300 * size + 1000))
-        return fit_proposal(self.log_density, modes, max(per_round, 100 * len(modes)), rng)
+        return fit_proposal(
+            self.log_density, modes, max(per_round, 100 * len(modes)), rng, (self.box[2] - self.box[1]) / 16
+        )

@@ -47,7 +47,7 @@ class Chains:
 def weights_flaw(log_weights: np.ndarray, thinning: int = 1) -> str | None:
     """Why importance weights show a proposal that cannot be trusted, or None."""
     is_spoilt = np.isnan(log_weights)
-    if is_spoilt.mean() > 0.01:
+    if is_spoilt.mean() > 0.03:
         return "rounding spoils the density over part of the posterior"
     weights = np.where(is_spoilt, -np.inf, log_weights)
     if not np.isfinite(weights).any():

@@ -11,7 +11,7 @@ from pymc_conjugate.numerics import logsumexp
 
 # Components that follow the bulk, and wide copies of them that keep the weights bounded in the tails.
 BULK_DEGREES, _WIDE_DEGREES = 15.0, 3.0
-_WIDE_SHARE, _WIDE_STRETCH = 0.06, 1.8
+WIDE_SHARE, _WIDE_STRETCH = 0.04, 1.8
 _KNOTS = np.linspace(-3, 3, 49)
 
 
@@ -36,6 +36,11 @@ class Warp:
             values = np.concatenate([[0], np.cumsum(slopes * np.diff(_KNOTS))])
             self._values.append(values - values[len(values) // 2] + cubic(0) + centre)
             self._slopes.append(slopes)
+
+    @property
+    def tail_slopes(self) -> np.ndarray:
+        """For each coordinate, the gentler of the slopes at its two ends."""
+        return np.array([min(slopes[0], slopes[-1]) for slopes in self._slopes])
 
     def values(self, scores: np.ndarray) -> np.ndarray:
         """The points with these scores."""
@@ -100,7 +105,7 @@ class Mixture:
         means, slopes = warp.scores(centres)
         return replace(self, means=means, roots=self.roots * (self.scores(centres)[1] / slopes)[:, :, None], warp=warp)
 
-    def widened(self, share: float = _WIDE_SHARE) -> Self:
+    def widened(self, share: float = WIDE_SHARE) -> Self:
         """With a wide copy of each component. Light components get more than their share, so none is forgotten."""
         count = len(self.weights)
         return replace(
@@ -109,6 +114,25 @@ class Mixture:
             means=np.tile(self.means, (2, 1)),
             roots=np.concatenate([self.roots, _WIDE_STRETCH * self.roots]),
             degrees=np.concatenate([self.degrees, np.full(count, _WIDE_DEGREES)]),
+        )
+
+    def with_feelers(self, reach: np.ndarray, share: float) -> Self:
+        """With a copy of the heaviest component for each axis, stretched along it to `reach`.
+
+        Where the data stop informing one variable it falls back on its prior. That shelf can hold real mass although
+        it has no peak, and is far outside the other components.
+        """
+        main, size = self.weights.argmax(), len(reach)
+        slopes = 1 if self.warp is None else self.warp.tail_slopes
+        # Adding a column to the root adds variance along one axis, without squaring the root's condition number.
+        columns = np.diag(reach / slopes)[:, :, None]
+        roots = np.linalg.qr(np.concatenate([np.tile(self.roots[main], (size, 1, 1)), columns], axis=2).mT, mode="r").mT
+        return replace(
+            self,
+            weights=np.concatenate([(1 - share) * self.weights, np.full(size, share / size)]),
+            means=np.concatenate([self.means, np.tile(self.means[main], (size, 1))]),
+            roots=np.concatenate([self.roots, roots]),
+            degrees=np.concatenate([self.degrees, np.full(size, _WIDE_DEGREES)]),
         )
 
     def refitted(self, scores: np.ndarray, weights: np.ndarray) -> Self:

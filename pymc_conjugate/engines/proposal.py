@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pymc_conjugate.engines.mixture import BULK_DEGREES, Mixture, Warp
+from pymc_conjugate.engines.mixture import BULK_DEGREES, WIDE_SHARE, Mixture, Warp
 from pymc_conjugate.engines.modes import LogDensity, Mode
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import logsumexp
@@ -12,11 +12,14 @@ from pymc_conjugate.numerics import logsumexp
 _GOOD_ENOUGH = 0.88
 _MOST_ROUNDS = 8
 _MOST_SPLITS = 6
+_FEELER_SHARE = 0.025
+_MOST_FEELERS = 8
 
 
 def efficiency(log_weights: np.ndarray) -> float:
     """The effective share of points with these importance weights."""
-    return float(np.exp(2 * logsumexp(log_weights) - logsumexp(2 * log_weights)) / len(log_weights))
+    weights = np.exp(log_weights - log_weights.max())
+    return float(weights.sum() ** 2 / np.square(weights).sum() / len(weights))
 
 
 def _tempered_weights(log_weights: np.ndarray, least: float) -> np.ndarray:
@@ -29,6 +32,11 @@ def _tempered_weights(log_weights: np.ndarray, least: float) -> np.ndarray:
 class Proposal:
     """A mixture that starts with a component at each mode, and learns from every point evaluated since.
 
+    Parameters
+    ----------
+    reach
+        The prior's spread along each axis, if it is known.
+
     Attributes
     ----------
     mixture
@@ -39,21 +47,27 @@ class Proposal:
         Whether separate modes hold real weight.
     """
 
-    def __init__(self, modes: Sequence[Mode]) -> None:
+    def __init__(self, modes: Sequence[Mode], reach: np.ndarray | None = None) -> None:
         masses = np.array([mode.log_mass for mode in modes])
         shares = np.exp(masses - logsumexp(masses))
         means, roots = np.array([mode.point for mode in modes]), np.array([mode.root for mode in modes])
         self.modes = list(modes)
+        self._reach = reach if reach is not None and len(reach) <= _MOST_FEELERS else None
         self.is_multimodal = bool(np.any((shares > 0.001) & (modes[0].distance(means) > 4)))
         self._bulk = Mixture((shares + 0.05 / len(modes)) / 1.05, means, roots, np.full(len(modes), BULK_DEGREES))
-        self.mixture = self._bulk.widened()
+        self.mixture = self._guarded()
         self.efficiency = 0.0
         self.points, self.log_weights, self._targets = means[:0], np.zeros(0), np.zeros(0)
         self._used: list[tuple[Mixture, int]] = []
 
+    def _guarded(self, boldness: float = 1) -> Mixture:
+        """The fitted components, with the wider ones that guard their tails."""
+        mixture = self._bulk.widened(boldness * WIDE_SHARE)
+        return mixture if self._reach is None else mixture.with_feelers(self._reach, boldness * _FEELER_SHARE)
+
     def explore(self, log_density: LogDensity, count: int, rng: np.random.Generator) -> None:
         """Learn from new points, drawn more widely than proposals are."""
-        wide = self._bulk.widened(0.3)
+        wide = self._guarded(5)
         points = wide.draw(rng, count)
         self.learn(wide, points, log_density(points))
 
@@ -77,13 +91,21 @@ class Proposal:
         for attempt in range(3):
             for _ in range(8 if attempt else 4):
                 bulk = bulk.refitted(scores, weights)
-            self._bulk, self.mixture = bulk, bulk.widened()
+            self._bulk = bulk
+            self.mixture = self._guarded()
             shortfall = self.log_weights + self._targets - self.mixture.log_density(self.points)
             self.efficiency = min(
                 float(np.exp(2 * logsumexp(self.log_weights) - logsumexp(shortfall))) / len(scores), 1
             )
             has_room = len(bulk.weights) < min(len(self.modes) + _MOST_SPLITS, weights.sum() / (30 + 4 * size**2))
-            if self.efficiency > _GOOD_ENOUGH or not has_room:
+            # A region that is proposed several times too seldom matters to the tails long before it lowers efficiency.
+            ratios = (
+                shortfall[weights > 0]
+                - self.log_weights[weights > 0]
+                - logsumexp(self.log_weights)
+                + np.log(len(scores))
+            )
+            if (self.efficiency > _GOOD_ENOUGH and ratios.max() < np.log(3)) or not has_room:
                 break
             bulk = bulk.split(scores, shortfall)
 
@@ -93,9 +115,15 @@ class Proposal:
         return self.points[rng.choice(len(self.points), count, p=chances / chances.sum())]
 
 
-def fit_proposal(log_density: LogDensity, modes: Sequence[Mode], per_round: int, rng: np.random.Generator) -> Proposal:
+def fit_proposal(
+    log_density: LogDensity,
+    modes: Sequence[Mode],
+    per_round: int,
+    rng: np.random.Generator,
+    reach: np.ndarray | None = None,
+) -> Proposal:
     """Explore and refit until the weights are nearly even or stop improving."""
-    proposal = Proposal(modes)
+    proposal = Proposal(modes, reach)
     for done in range(_MOST_ROUNDS):
         before = proposal.efficiency
         proposal.explore(log_density, per_round, rng)

@@ -63,6 +63,8 @@ def kernel(var: Variable, batched: Sequence[bool]) -> Kernel:
         return partial(np.cumsum if op.mode == "add" else np.cumprod, axis=op.axis + lead if op.axis >= 0 else op.axis)
     if moved := ops.moved_inputs(var):
         return _move(var, moved, batched)
+    if name in ops.UPDATING and lead and not any(batched[2:]) and not getattr(op, "ignore_duplicates", False):
+        return partial(_increment, op.idx_list, batched)
     if name.startswith("pytensor.xtensor"):
         raise NotConjugateError("the model computes with pytensor.xtensor outside pymc.dims")
     single = {"Scan": _thunk, "IfElse": _if_else}.get(name, ops.performer)(var)
@@ -116,6 +118,14 @@ def _solve_triangular(lower: bool, b_ndim: int, a: np.ndarray, b: np.ndarray) ->
             inner = np.einsum("...k,...kj->...j", a[..., i, known], x[..., known, :])
             x[..., i, :] = (b[..., i, :] - inner) / a[..., i, i, None]
     return x[..., 0] if b_ndim == 1 else x
+
+
+def _increment(entries: Any, batched: Sequence[bool], x: np.ndarray, y: np.ndarray, *indices: Any) -> np.ndarray:
+    x, y = (value if flag else value[None] for value, flag in zip((x, y), batched, strict=False))
+    found = np.repeat(x, max(len(x), len(y)) // len(x), axis=0)
+    targets = np.asarray(ops.number_elements([x.shape[1:]])[0][indices_from_subtensor(indices, entries)])
+    np.add.at(found.reshape(len(found), -1), (slice(None), targets), aligned(y, targets.ndim))
+    return found
 
 
 def _if_else(var: Variable) -> Kernel:

@@ -80,13 +80,14 @@ class Latent:
 
 @dataclass(frozen=True, eq=False)
 class ModelGraph:
-    """A model as latents and factors, with the data it held when it was read."""
+    """A model as latents and factors, with the data and coords that it held when it was read."""
 
     model: BaseModel
     expressions: Expressions
     latents: Mapping[str, Latent]
     factors: Mapping[str, Factor]
     deterministics: Mapping[str, Variable]
+    coords: Mapping[str, tuple | None]
 
     def shape(self, name: str) -> ops.Shape:
         """The shape of a latent."""
@@ -189,7 +190,9 @@ def read_model(model: BaseModel | None = None) -> ModelGraph:
     names = {factor.name for factor in factors}
     factors += [Factor(term.name + "'" * (term.name in names), "Potential", term) for term in model.potentials]
     deterministics = {var.name: var for var in model.deterministics}
-    return ModelGraph(model, expressions, latents, {factor.name: factor for factor in factors}, deterministics)
+    return ModelGraph(
+        model, expressions, latents, {factor.name: factor for factor in factors}, deterministics, dict(model.coords)
+    )
 
 
 def _read_factor(model: BaseModel, rv: Variable) -> Factor:

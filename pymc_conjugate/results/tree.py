@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import xarray as xr
-from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants
+from pymc.backends.arviz import find_constants
 from pytensor.graph.basic import Variable
 
 from pymc_conjugate.errors import BadInputError, NotConjugateError
@@ -23,9 +23,8 @@ class Labels:
     """Names the axes of a model's variables, as ArviZ would."""
 
     def __init__(self, graph: ModelGraph, coords: Mapping | None = None, dims: Mapping | None = None) -> None:
-        self._coords, self._dims = coords_and_dims_for_inferencedata(graph.model)
-        self._coords.update(coords or {})
-        self._dims.update(dims or {})
+        self._coords = {dim: labels for dim, labels in graph.coords.items() if labels is not None} | dict(coords or {})
+        self._dims = {**graph.model.named_vars_to_dims, **(dims or {})}
 
     def dims(self, name: str, ndim: int) -> list[str]:
         """The names of a variable's axes."""
@@ -37,12 +36,16 @@ class Labels:
         """The arrays with their dims and coords, after the `leading` axes."""
         variables = {name: ((*leading, *self.dims(name, x.ndim - len(leading))), x) for name, x in arrays.items()}
         lengths = {dim: n for dims, x in variables.values() for dim, n in zip(dims, x.shape, strict=True)}
-        coords = {dim: self._coords[dim] if dim in self._coords else np.arange(n) for dim, n in lengths.items()}
+        coords = {dim: _as_coordinate(self._coords.get(dim, np.arange(n))) for dim, n in lengths.items()}
         return xr.Dataset(variables, coords)
 
     def array(self, name: str, values: np.ndarray) -> xr.DataArray:
         """Values in the shape of a variable, labelled like it."""
         return self.dataset({name: values})[name]
+
+
+def _as_coordinate(labels: Any) -> Any:
+    return np.array(labels) if isinstance(labels, tuple) else labels
 
 
 def stored_variables(graph: ModelGraph, var_names: Iterable[str] | None) -> dict[str, Variable]:
