@@ -136,16 +136,20 @@ CHAINS = {
 }
 
 
+GRIDS = {
+    "angle": ([-6, -np.pi + 1e-9], [6, np.pi - 1e-9], 401),
+    "beta": (-12, 12, 241),
+    "frequency": ([-12, -4], [12, 4], 801),
+    "funnel": (-9, 9, 401),
+    "onset": (-6, 7, 401),
+    "tilted": (-5, 5, 71),
+}
+
+
 @pytest.mark.parametrize("case", CHAINS)
 def test_draws_match_quadrature(case):
     model = build(CHAINS[case])
-    bounds = {
-        "angle": ([-6, -np.pi + 1e-9], [6, np.pi - 1e-9], 601),
-        "frequency": ([-5, -7], [5, 7], 601),
-        "funnel": (-9, 9, 401),
-        "onset": (-6, 7, 401),
-    }
-    reference = quadrature(model, *bounds.get(case, (-5, 5, 71 if case == "tilted" else 201)))
+    reference = quadrature(model, *GRIDS.get(case, (-5, 5, 201)))
     tree = pmc.sample(model=model, **QUIET)
     assert tree.posterior.attrs["conjugate_method"] == "collapsed"
     for name in ("b",) if case == "funnel" else ("b", "h"):
@@ -171,9 +175,7 @@ def test_many_groups_collapse_to_the_beta_binomial():
 @pytest.mark.parametrize("case", ["beta", "frequency"])
 def test_evidence_error_is_honest(case):
     model = build(CHAINS[case])
-    wanted = (
-        quadrature(model, [-6, -9], [6, 9], 601).log_evidence if case == "frequency" else quadrature(model).log_evidence
-    )
+    wanted = quadrature(model, *GRIDS[case]).log_evidence
     found = [pmc.log_evidence(model, random_seed=seed) for seed in range(20)]
     scores = np.array([(evidence.value - wanted) / evidence.error for evidence in found])
     assert scipy.stats.chi2(20).ppf(0.0005) < np.square(scores).sum() < scipy.stats.chi2(20).ppf(0.9995)

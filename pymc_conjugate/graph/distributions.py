@@ -1,5 +1,8 @@
 """Names PyMC's distributions and their parameters as the graph holds them."""
 
+from collections.abc import Callable
+
+import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RandomVariable
 
@@ -19,11 +22,13 @@ _LAST_INPUTS = {
     "ExponentialRV": ("Exponential", "scale"),
     "GammaRV": ("Gamma", "alpha scale"),
     "GeometricRV": ("Geometric", "p"),
+    "GumbelRV": ("Gumbel", "mu beta"),
     "HalfCauchyRV": ("HalfCauchy", "beta"),
     "HalfNormalRV": ("HalfNormal", "loc sigma"),
     "HalfStudentTRV": ("HalfStudentT", "nu sigma"),
     "InvGammaRV": ("InverseGamma", "alpha beta"),
     "LaplaceRV": ("Laplace", "mu b"),
+    "LogisticRV": ("Logistic", "mu s"),
     "LogNormalRV": ("LogNormal", "mu sigma"),
     "MultinomialRV": ("Multinomial", "n p"),
     "MvNormalRV": ("MvNormal", "mu cov"),
@@ -32,15 +37,25 @@ _LAST_INPUTS = {
     "ParetoRV": ("Pareto", "alpha m"),
     "PoissonRV": ("Poisson", "mu"),
     "RandomWalkRV": ("RandomWalk", "init_dist innovation_dist steps"),
+    "SkewNormalRV": ("SkewNormal", "mu sigma alpha"),
     "StudentTRV": ("StudentT", "nu mu sigma"),
+    "TriangularRV": ("Triangular", "lower c upper"),
     "TruncatedNormalRV": ("TruncatedNormal", "mu sigma lower upper"),
     "UniformRV": ("Uniform", "lower upper"),
+    "WaldRV": ("Wald", "mu lam alpha"),
     "WeibullBetaRV": ("Weibull", "alpha beta"),
     "WishartRV": ("Wishart", "nu scale_chol"),
     "ZeroSumNormalRV": ("ZeroSumNormal", "sigma support_shape"),
     "AutoRegressiveRV": ("AR", "rho sigma init_dist steps rng"),
 }
 _UNNORMALISED = frozenset({"Flat", "HalfFlat", "CAR", "ICAR", "MinibatchRandomVariable", "LKJCholeskyCov"})
+
+SAMPLERS: dict[str, Callable[..., np.ndarray]] = {
+    "HalfCauchy": lambda rng, beta, size: beta * np.abs(rng.standard_cauchy(size)),
+    "HalfStudentT": lambda rng, nu, sigma, size: sigma * np.abs(rng.standard_t(nu, size)),
+    "Weibull": lambda rng, alpha, beta, size: beta * rng.weibull(alpha, size),
+}
+"""Draws for the distributions that PyMC builds from others, whose Ops have no `rng_fn`."""
 
 
 def identify(rv: Variable) -> tuple[str, dict[str, Variable]]:
@@ -64,7 +79,8 @@ def is_normalised(rv: Variable) -> bool:
 
 def is_drawable(rv: Variable) -> bool:
     """Whether one vectorised call draws from the density that the model uses."""
-    return isinstance(rv.owner.op, RandomVariable) and is_normalised(rv) and bool(identify(rv)[1])
+    kind, params = identify(rv)
+    return (isinstance(rv.owner.op, RandomVariable) or kind in SAMPLERS) and is_normalised(rv) and bool(params)
 
 
 def event_ndim(rv: Variable) -> int:
