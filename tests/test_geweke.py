@@ -163,6 +163,23 @@ def neighbours_and_counts():
     return write, prior, lambda rng, z, count: rng.normal(z[:, 1:] * (1 + z[:, :-1]) + count / 2, 0.6)
 
 
+@case("TabledUpdate")
+def tabled_network():
+    table = np.array([[0.1, 0.5, 0.8], [0.9, 0.3, 0.4]])
+
+    def write():
+        a, b = pm.Bernoulli("a", pm.Beta("p", 2, 3)), pm.Categorical("b", [0.2, 0.3, 0.5])
+        c, d = pm.Bernoulli("c", pt.as_tensor(table)[a, b]), pm.Bernoulli("d", 0.6)
+        pm.Normal("y", b * c - d, 0.7)
+
+    def prior(rng, n):
+        p, b = rng.beta(2, 3, n), rng.choice(3, n, p=[0.2, 0.3, 0.5])
+        a = rng.binomial(1, p)
+        return {"p": p, "a": a, "b": b, "c": rng.binomial(1, table[a, b]), "d": rng.binomial(1, 0.6, n)}
+
+    return write, prior, lambda rng, b, c, d, **_: rng.normal(b * c - d, 0.7)
+
+
 @case("JointSlice", "ElementSlice")
 def moving_bounds():
     def write():
@@ -193,6 +210,7 @@ def geweke(name, monkeypatch, *, adapted=True):
     """The largest gap in standard errors, and the kinds of update that ran. The data are part of the state."""
     (write, prior, data), rng = CASES[name][0](), np.random.default_rng(1)
     monkeypatch.setattr(Sweep, "_add_network", lambda *_: False)
+    monkeypatch.setattr(Sweep, "starts", lambda *_: (one := prior(rng, 1)) | {"y": data(rng, **one)})
     graph = read_model(build(write))
     sweep = Sweep(replace(graph, latents={key: latent for key, latent in graph.latents.items() if key != "y"}))
     for age in range(25 * adapted):
@@ -262,7 +280,7 @@ def test_a_planted_shape_is_caught(monkeypatch):
     monkeypatch.setitem(
         exact._DRAWS, "Gamma", lambda rng, size, shape, rate: rng.standard_gamma(shape + 0.5, size) / rate
     )
-    assert geweke("student_t_regression", monkeypatch)[0] > LIMIT
+    assert geweke("cauchy_regression", monkeypatch)[0] > LIMIT
 
 
 def test_a_planted_loss_of_the_jacobian_is_caught(monkeypatch):

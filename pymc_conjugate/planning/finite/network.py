@@ -44,6 +44,8 @@ class Network:
         Independent blocks to integrate out for each value of the finite latents that they read.
     factors
         The factors to include; by default, those that read the finite latents or the blocks.
+    joined
+        Whether to build the junction tree. Without it the network may be of any width, but offers only its tables.
 
     Attributes
     ----------
@@ -59,6 +61,8 @@ class Network:
         names: Sequence[str],
         candidates: Sequence[Candidate] = (),
         factors: Iterable[Factor] | None = None,
+        *,
+        joined: bool = True,
     ) -> None:
         self.graph = graph
         self.sites = sites = Sites(graph, names)
@@ -88,7 +92,8 @@ class Network:
             self._add_terms(factor.name, rows, unclaimed_terms(graph.expressions, rows))
         self._rest = Total(graph, [var for _, var in self._loose])
         self.scopes = [scope for tables in self.tables for scope in tables.scopes]
-        self.tree = JunctionTree(sites.sizes, self.scopes)
+        if joined:
+            self.tree = JunctionTree(sites.sizes, self.scopes)
 
     def _term(self, owner: str, mask: int, program: Program | SharedDensity) -> Term:
         expressions, fillers = self.graph.expressions, self.marginal.fillers

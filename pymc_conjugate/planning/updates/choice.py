@@ -7,6 +7,7 @@ from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS
 from pymc_conjugate.planning.gibbs import Gibbs
 from pymc_conjugate.planning.route import listed
 from pymc_conjugate.planning.structure import Structure
+from pymc_conjugate.planning.updates.enumeration import Enumeration
 from pymc_conjugate.planning.updates.imputation import Imputation
 from pymc_conjugate.planning.updates.slices import ElementSlice, JointSlice
 from pymc_conjugate.planning.updates.sweep import Sweep
@@ -68,7 +69,8 @@ def _require_gain(sweep: Sweep, sliced: list[str], evaluations: int, is_smooth: 
     graph = sweep.graph
     if evaluations > (_FEW_EVALUATIONS if is_smooth else _MOST_EVALUATIONS):
         raise NotConjugateError(f"too many unknowns have no conjugate conditional: {listed(sliced)}")
-    if max(update.evaluations for update in sweep.updates) > _MOST_DISCRETE_EVALUATIONS:
+    one_by_one = sum(update.evaluations * update.factors for update in sweep.early if isinstance(update, Enumeration))
+    if max(one_by_one / 2, *(update.evaluations for update in sweep.updates)) > _MOST_DISCRETE_EVALUATIONS:
         raise NotConjugateError("too many discrete elements would have to move one by one")
     if not is_smooth:
         return

@@ -28,7 +28,7 @@ class Enumeration(Update):
     def __init__(self, graph: ModelGraph, name: str, blanket: Blanket) -> None:
         self._name, self._blanket, self._count = name, blanket, category_count(graph, name)
         self.names = (name,)
-        self.evaluations = len(blanket.classes)
+        self.evaluations, self.factors = len(blanket.classes), len(blanket.direct)
         sets = f", in {self.evaluations} sets of independent elements"
         self.treatments = {name: "drawn from its discrete conditional" + sets * (self.evaluations > 1)}
 

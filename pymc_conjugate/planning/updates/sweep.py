@@ -52,7 +52,9 @@ class Sweep:
     """
 
     def __init__(self, graph: ModelGraph) -> None:
-        self.graph, self.labels = label_mixtures(as_mixtures(with_moving_bounds(graph)))
+        nodes = [name for name, latent in graph.latents.items() if latent.discrete and graph.size(name) == 1]
+        # Several single nodes do better together, as a network, than each as a label.
+        self.graph, self.labels = label_mixtures(as_mixtures(with_moving_bounds(graph)), keep=nodes * (len(nodes) > 1))
         self.rewriting = rewriting = rewrite(self.graph)
         self._augmented, self._expressions = rewriting.structure.graph, graph.expressions
         self._left = dict.fromkeys(self.graph.latents)
@@ -157,8 +159,10 @@ class Sweep:
             if imputation := Imputation.of(graph, label):
                 self._take(self.early, imputation)
         names = [name for name in self._left if graph.latents[name].discrete]
-        if len(names) > 1:
-            self._add_network(names)
+        if len(names) > 1 and not self._add_network(names):
+            self._add_tables(
+                [x for x in names if graph.size(x) == 1 and 0 < category_count(graph, x) <= _MOST_ENUMERATED]
+            )
         for name in names:
             is_enumerable = 0 < category_count(graph, name) <= _MOST_ENUMERATED
             is_single = is_enumerable and graph.size(name) == 1 and len(names) > 1
@@ -183,6 +187,17 @@ class Sweep:
                     self._take(self.finite, FiniteUpdate(network))
                     return True
         return False
+
+    def _add_tables(self, names: list[str]) -> None:
+        """Draw the nodes of a wide network from its tables, if those are affordable."""
+        from pymc_conjugate.planning.updates.tabled import TabledUpdate
+
+        with suppress(NotConjugateError), np.errstate(all="ignore"):
+            if len(names) > 1:
+                update, state = TabledUpdate(self.graph, names), self.starts(1, 0.1, np.random.default_rng(0), {})
+                varying = sum(tables.work(state) for tables in update.network.tables if tables.term.given)
+                if varying + update.network.fixed_work() / 1000 < _NETWORK_WORK + _NETWORK_WORK_PER_ROW * self.rows:
+                    self._take(self.early, update)
 
     def _add_continuous(self) -> None:
         pooled, crowded = [], {}
