@@ -69,6 +69,13 @@ def roots():
     pm.Categorical("l", [0.2, 0.5, 0.3])
     pm.TruncatedNormal("m", 1, 2, lower=0, upper=2)
     pm.BetaBinomial("n", n=5, alpha=2, beta=3)
+    pm.HalfStudentT("o", nu=6, sigma=2)
+    pm.Weibull("p", 2.0, 3.0)
+    pm.Logistic("q", 1, 2)
+    pm.Gumbel("r", 1, 2)
+    pm.Triangular("s", lower=0, c=1, upper=4)
+    pm.Wald("t", mu=1, lam=3)
+    pm.SkewNormal("u", mu=1, sigma=2, alpha=3)
 
 
 @pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
