@@ -10,7 +10,7 @@ from helpers import PYTHON, QUIET, assert_matches, build, gaussian_reference, qu
 
 import pymc_conjugate as pmc
 from pymc_conjugate.engines.diagnostics import convergence_warnings, ess_and_rhat
-from pymc_conjugate.engines.independence import weights_flaw
+from pymc_conjugate.engines.independence.chains import weights_flaw
 from pymc_conjugate.numerics import pareto_k
 from pymc_conjugate.planning.planner import Planner
 

@@ -16,7 +16,7 @@ from pymc_conjugate.engines import laplace
 from pymc_conjugate.engines.laplace import hamiltonian, independent, moves
 from pymc_conjugate.errors import DerivationWarning
 from pymc_conjugate.families.responses import Logit
-from pymc_conjugate.planning import merged_rows
+from pymc_conjugate.planning.glm import merged_rows
 from pymc_conjugate.planning.planner import Planner
 
 pytestmark = pytest.mark.filterwarnings("error::pymc_conjugate.errors.DerivationWarning")

@@ -9,13 +9,13 @@ import pytest
 from arviz_stats.base import array_stats
 from scipy import special
 
-from pymc_conjugate.engines.independence import Chains
+from pymc_conjugate.engines.independence.chains import Chains
 from pymc_conjugate.engines.laplace import independent, moves
 from pymc_conjugate.engines.laplace.approximation import approximate
 from pymc_conjugate.engines.laplace.whitened import Whitened
 from pymc_conjugate.engines.options import Options
+from pymc_conjugate.planning.glm.sites import SiteConditional
 from pymc_conjugate.planning.planner import Planner
-from pymc_conjugate.planning.sites import SiteConditional
 
 TRIALS, SIZE, LIMIT = 2, 24_000, 4.5
 

@@ -7,10 +7,10 @@ import numpy as np
 from pymc_conjugate.engines.batches import in_batches
 from pymc_conjugate.engines.diagnostics import convergence_warnings
 from pymc_conjugate.engines.exact import draw_wanted
-from pymc_conjugate.engines.hyperparameters import Target
-from pymc_conjugate.engines.independence import Chains, importance_estimate, run_chains, thinning_for
+from pymc_conjugate.engines.independence.chains import Chains, importance_estimate, run_chains, thinning_for
+from pymc_conjugate.engines.independence.proposal import Proposal
+from pymc_conjugate.engines.independence.target import Target
 from pymc_conjugate.engines.options import Draws, Options
-from pymc_conjugate.engines.proposal import Proposal
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.density import joint_density
 from pymc_conjugate.numerics import State, select

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_conjugate.engines import collapsed
-from pymc_conjugate.engines.hyperparameters import Target
-from pymc_conjugate.engines.modes import Mode, find_modes
+from pymc_conjugate.engines.independence.modes import Mode, find_modes
+from pymc_conjugate.engines.independence.target import Target
 from pymc_conjugate.engines.options import Draws, Options
 from pymc_conjugate.numerics import State
 from pymc_conjugate.planning.discrete_collapsed import FEW_VALUES, DiscreteCollapsed

@@ -7,9 +7,9 @@ import numpy as np
 import pymc as pm
 from pymc.step_methods.compound import BlockedStep
 
-from pymc_conjugate.engines.hyperparameters import Target
-from pymc_conjugate.engines.independence import accept
-from pymc_conjugate.engines.proposal import Proposal
+from pymc_conjugate.engines.independence.chains import accept
+from pymc_conjugate.engines.independence.proposal import Proposal
+from pymc_conjugate.engines.independence.target import Target
 from pymc_conjugate.engines.typical import Survey
 
 _STEPS_AHEAD = 50

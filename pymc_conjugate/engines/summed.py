@@ -6,11 +6,11 @@ import numpy as np
 
 from pymc_conjugate.engines.batches import in_batches
 from pymc_conjugate.engines.diagnostics import convergence_warnings, ess_and_rhat
-from pymc_conjugate.engines.hyperparameters import Target
-from pymc_conjugate.engines.independence import Chains, run_chains
-from pymc_conjugate.engines.modes import Mode, climb
+from pymc_conjugate.engines.independence.chains import Chains, run_chains
+from pymc_conjugate.engines.independence.modes import Mode, climb
+from pymc_conjugate.engines.independence.proposal import Proposal
+from pymc_conjugate.engines.independence.target import Target
 from pymc_conjugate.engines.options import Draws, Options
-from pymc_conjugate.engines.proposal import Proposal
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.density import Unconstrained
 from pymc_conjugate.numerics import State, logsumexp, select

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_conjugate.engines.hyperparameters import Target
-from pymc_conjugate.engines.modes import Mode
+from pymc_conjugate.engines.independence.modes import Mode
+from pymc_conjugate.engines.independence.target import Target
 from pymc_conjugate.graph.density import Unconstrained
 from pymc_conjugate.numerics import State
 from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS, valid_state

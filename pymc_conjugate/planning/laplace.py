@@ -21,7 +21,7 @@ from pymc_conjugate.planning.route import Route, listed
 from pymc_conjugate.planning.structure import Structure
 
 if TYPE_CHECKING:
-    from pymc_conjugate.planning.sites import SiteBlock
+    from pymc_conjugate.planning.glm.sites import SiteBlock
 
 # In array elements, as `work` counts: what NUTS spends on compiling, and on each unknown and each unit of the rows'
 # work, for each factorisation that this route makes. Both allow for its lower effective sample size.
@@ -97,7 +97,7 @@ def plan(structure: Structure, *, forced: bool) -> Laplace:
             f"{space.size:,} unknowns ({listed(rest)}) are not Gaussian effects; the limit is {MOST_HYPERPARAMETERS}"
         )
 
-    from pymc_conjugate.planning.sites import SiteBlock
+    from pymc_conjugate.planning.glm.sites import SiteBlock
 
     factors = [graph.factors[factor.name] for candidate in chosen for factor in candidate.factors]
     block = SiteBlock(graph, names, factors, predictors)

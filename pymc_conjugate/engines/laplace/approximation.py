@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from pymc_conjugate.engines.hyperparameters import Target
+from pymc_conjugate.engines.independence.modes import Mode, climb
+from pymc_conjugate.engines.independence.proposal import Proposal
+from pymc_conjugate.engines.independence.target import Target
 from pymc_conjugate.engines.laplace.newton import SiteFit
 from pymc_conjugate.engines.laplace.whitened import Whitened
-from pymc_conjugate.engines.modes import Mode, climb
-from pymc_conjugate.engines.proposal import Proposal
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import State, batch_size, select, slices
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from pymc_conjugate.engines.batches import in_batches
 from pymc_conjugate.engines.diagnostics import convergence_warnings
-from pymc_conjugate.engines.independence import chains_from, weights_flaw
+from pymc_conjugate.engines.independence.chains import chains_from, weights_flaw
+from pymc_conjugate.engines.independence.proposal import Proposal, efficiency
 from pymc_conjugate.engines.laplace.whitened import Given, Whitened, log_joint
 from pymc_conjugate.engines.options import Draws, Options
-from pymc_conjugate.engines.proposal import Proposal, efficiency
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import LOG_2PI, State, logsumexp, pareto_k
 

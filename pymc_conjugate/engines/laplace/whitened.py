@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_conjugate.numerics import State
+from pymc_conjugate.planning.glm.sites import SiteConditional
 from pymc_conjugate.planning.laplace import Laplace
-from pymc_conjugate.planning.sites import SiteConditional
 
 # Elements of each latent that is not wanted, which are recorded only to show how the chains mix.
 _WATCHED = 50

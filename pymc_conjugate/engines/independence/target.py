@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from pymc_conjugate.engines.batches import in_batches
-from pymc_conjugate.engines.modes import Mode, cliffs, find_modes, prior_box
-from pymc_conjugate.engines.proposal import Proposal, fit_proposal
+from pymc_conjugate.engines.independence.modes import Mode, cliffs, find_modes, prior_box
+from pymc_conjugate.engines.independence.proposal import Proposal, fit_proposal
 from pymc_conjugate.errors import BadInputError, NotConjugateError
 from pymc_conjugate.graph.density import Unconstrained, joint_density
 from pymc_conjugate.graph.model import ModelGraph

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_conjugate.engines.modes import LogDensity
-from pymc_conjugate.engines.proposal import Proposal, efficiency
+from pymc_conjugate.engines.independence.modes import LogDensity
+from pymc_conjugate.engines.independence.proposal import Proposal, efficiency
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import logsumexp, pareto_k
 

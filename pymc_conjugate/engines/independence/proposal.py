@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pymc_conjugate.engines.mixture import BULK_DEGREES, WIDE_SHARE, Mixture, Warp
-from pymc_conjugate.engines.modes import LogDensity, Mode
+from pymc_conjugate.engines.independence.mixture import BULK_DEGREES, WIDE_SHARE, Mixture, Warp
+from pymc_conjugate.engines.independence.modes import LogDensity, Mode
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import logsumexp
 

@@ -18,7 +18,7 @@ from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.residuals import Residual, residuals
 from pymc_conjugate.numerics import TINY, State, slices
 from pymc_conjugate.planning.gaussian import GaussianBlock, GaussianConditional
-from pymc_conjugate.planning.merged_rows import Tile, read_tiles
+from pymc_conjugate.planning.glm.merged_rows import Tile, read_tiles
 
 _CACHED_ELEMENTS = 1 << 15
 # Three-point Gauss-Hermite quadrature.
