@@ -90,17 +90,17 @@ def sample(route: Collapsed, options: Options, target: Target | None = None) -> 
     chains = run_chains(log_density, proposal, options.chains, options.draws, rng, route.work)
     if flaw := chains.flaw():
         # NUTS alone would weigh separate modes wrongly, so those stay here whatever it costs.
-        if not (route.is_forced or proposal.is_multimodal) and why_nuts_loses(
-            route.marginal, route.space.constrain(chains.points[:1])[0]
-        ):
+        must_stay = route.is_forced or proposal.is_multimodal
+        if not must_stay and why_nuts_loses(route.marginal, route.space.constrain(chains.points[:1])[0]):
             raise NotConjugateError(flaw)
         return _sample_with_nuts(route, options, proposal if proposal.is_multimodal else None, flaw)
     target.require_smooth(chains.points, chains.log_density)
     _verify_rejections(route, proposal, chains, rng)
     state, _ = route.space.constrain(chains.points)
+    blocks = select(drawn, chains.rows) if drawn else draw_blocks(route.marginal, state, route.work, options)
     return Draws(
-        state | (select(drawn, chains.rows) or draw_blocks(route.marginal, state, route.work, options)),
-        {"lp": chains.log_density, "accepted": chains.accepted, "acceptance_rate": chains.acceptance_rate},
+        state | blocks,
+        chains.stats,
         {"conjugate_modes": len(proposal.modes), "conjugate_thinning": chains.thinning},
         convergence_warnings(state, options.chains),
     )

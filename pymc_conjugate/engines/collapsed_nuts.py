@@ -9,7 +9,7 @@ import numpy as np
 import pymc as pm
 
 from pymc_conjugate.engines.collapsed import draw_blocks, target_of
-from pymc_conjugate.engines.diagnostics import convergence_warnings
+from pymc_conjugate.engines.diagnostics import convergence_warnings, nuts_warnings
 from pymc_conjugate.engines.independence.proposal import Proposal
 from pymc_conjugate.engines.jumps import IndependentJump, Jump, MappedJump
 from pymc_conjugate.engines.options import Draws, Options
@@ -17,6 +17,7 @@ from pymc_conjugate.engines.typical import survey_of
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import State, select
 from pymc_conjugate.planning.collapsed import Collapsed
+from pymc_conjugate.planning.marginal import SPOILT
 from pymc_conjugate.planning.symbolic.model import collapsed_model
 
 # These describe the tree that the caller builds, not the collapsed model's.
@@ -67,9 +68,9 @@ def sample(route: Collapsed, options: Options, proposal: Proposal | None = None)
     spread = select(state, np.linspace(0, size - 1, _CHECKED_DRAWS).astype(int))
     marginal.verify(spread, rng)
     if max(part.noise.max() for part in marginal.condition(spread)) > 0.01:
-        raise NotConjugateError("rounding spoils the density over part of the posterior")
+        raise NotConjugateError(SPOILT)
     blocks = draw_blocks(marginal, state, route.work, replace(options, draws=size // options.chains))
-    warnings = _sampler_warnings(stats, options.chains) + convergence_warnings(state, options.chains)
+    warnings = nuts_warnings(stats, options.chains) + convergence_warnings(state, options.chains)
     if proposal is not None and stats["jumped"].sum() < _FEWEST_JUMPS_PER_CHAIN * options.chains:
         warnings.append("The posterior has several modes and the chains seldom jumped, so their weights are uncertain.")
     return Draws(state | blocks, stats, {"conjugate_sampler": "nuts", "tuning_steps": tuning_steps}, warnings)
@@ -123,17 +124,3 @@ def _run(model: pm.Model, draws: int, keywords: dict[str, Any]) -> tuple[State, 
         {str(name): x.values.ravel() for name, x in stats.items() if x.ndim == 2 and x.dtype.kind in "biuf"},
         int(tree["posterior"].attrs["tuning_steps"]),
     )
-
-
-def _sampler_warnings(stats: State, chains: int) -> list[str]:
-    """PyMC's warnings about divergences and tree depth, which it does not give for nutpie."""
-    found = []
-    if divergences := int(stats["diverging"].sum()):
-        found.append(f"There were {divergences} divergences after tuning. Increase `target_accept` or reparameterize.")
-    for name in {"reached_max_treedepth", "maxdepth_reached"} & set(stats):
-        found += [
-            f"Chain {chain} reached the maximum tree depth. Increase `max_treedepth`, increase `target_accept` or"
-            " reparameterize."
-            for chain in np.flatnonzero(stats[name].reshape(chains, -1).mean(axis=1) > 0.05)
-        ]
-    return found

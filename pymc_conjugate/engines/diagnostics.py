@@ -1,5 +1,6 @@
 """Convergence checks like PyMC's. ArviZ has these statistics too, but takes longer to import than most runs take."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -38,12 +39,29 @@ def convergence_warnings(state: Mapping[str, np.ndarray], chains: int) -> list[s
         if draws.shape[1] < 100:
             return ["The number of samples is too small to check convergence reliably."]
         if draws.size:
-            ess, rhat = ess_and_rhat(draws[..., :: -(-draws.shape[2] // _MOST_COLUMNS)])
-            disagreeing += [name] * bool(np.any(rhat > 1.01))
-            sparse += [name] * bool(np.any(ess < 100 * chains))
+            stride = math.ceil(draws.shape[2] / _MOST_COLUMNS)
+            ess, rhat = ess_and_rhat(draws[..., ::stride])
+            if np.any(rhat > 1.01):
+                disagreeing.append(name)
+            if np.any(ess < 100 * chains):
+                sparse.append(name)
     found = []
     if disagreeing:
         found.append(f"The rhat statistic is larger than 1.01 for {listed(disagreeing)}. {_ADVICE}")
     if sparse:
         found.append(f"The effective sample size per chain is smaller than 100 for {listed(sparse)}. {_ADVICE}")
+    return found
+
+
+def nuts_warnings(stats: Mapping[str, np.ndarray], chains: int) -> list[str]:
+    """PyMC's warnings about divergences and tree depth, which it does not give for nutpie."""
+    found = []
+    if divergences := int(np.sum(stats.get("diverging", 0))):
+        found.append(f"There were {divergences} divergences after tuning. Increase `target_accept` or reparameterize.")
+    for name in {"reached_max_treedepth", "maxdepth_reached"} & set(stats):
+        found += [
+            f"Chain {chain} reached the maximum tree depth. Increase `max_treedepth`, increase `target_accept` or"
+            " reparameterize."
+            for chain in np.flatnonzero(stats[name].reshape(chains, -1).mean(axis=1) > 0.05)
+        ]
     return found

@@ -20,6 +20,7 @@ from pymc_conjugate.text import printable
 
 # A log density whose rounding error may exceed this is not used.
 MOST_NOISE = 0.05
+SPOILT = "rounding spoils the density over part of the posterior"
 _CHECKED_POINTS = 3
 _LARGE = 1 << 20
 

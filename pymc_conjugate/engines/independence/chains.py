@@ -8,7 +8,8 @@ import numpy as np
 from pymc_conjugate.engines.independence.modes import LogDensity
 from pymc_conjugate.engines.independence.proposal import Proposal, efficiency
 from pymc_conjugate.errors import NotConjugateError
-from pymc_conjugate.numerics import logsumexp, pareto_k
+from pymc_conjugate.numerics import State, logsumexp, pareto_k
+from pymc_conjugate.planning.marginal import SPOILT
 
 _MOST_THINNING = 16
 _MOST_ATTEMPTS = 3
@@ -39,6 +40,11 @@ class Chains:
     log_weights: np.ndarray
     thinning: int
 
+    @property
+    def stats(self) -> State:
+        """For `sample_stats`."""
+        return {"lp": self.log_density, "accepted": self.accepted, "acceptance_rate": self.acceptance_rate}
+
     def flaw(self) -> str | None:
         """Why the chains cannot be trusted, or None."""
         return weights_flaw(self.log_weights, self.thinning)
@@ -48,7 +54,7 @@ def weights_flaw(log_weights: np.ndarray, thinning: int = 1) -> str | None:
     """Why importance weights show a proposal that cannot be trusted, or None."""
     is_spoilt = np.isnan(log_weights)
     if is_spoilt.mean() > 0.03:
-        return "rounding spoils the density over part of the posterior"
+        return SPOILT
     weights = np.where(is_spoilt, -np.inf, log_weights)
     if not np.isfinite(weights).any():
         return "no proposal had a finite density"
@@ -137,11 +143,16 @@ def importance_estimate(log_density: LogDensity, proposal: Proposal, rng: np.ran
         points = mixture.draw(rng, _EVIDENCE_POINTS * thinning)
         targets = log_density(points)
         log_weights = targets - mixture.log_density(points)
-        if not (flaw := weights_flaw(log_weights, thinning)):
+        if not weights_flaw(log_weights, thinning):
             break
         proposal.learn(mixture, points, targets)
-    else:
+    return log_mean_weight(log_weights, thinning)
+
+
+def log_mean_weight(log_weights: np.ndarray, thinning: int) -> tuple[float, float]:
+    """The log of the mean importance weight and its standard error, or `NotConjugateError` if they show a flaw."""
+    if flaw := weights_flaw(log_weights, thinning):
         raise NotConjugateError(f"the evidence cannot be estimated reliably, because {flaw}")
-    log_weights[np.isnan(log_weights)] = -np.inf
-    error = math.sqrt(max(1 / efficiency(log_weights) - 1, 0) / len(points))
-    return float(logsumexp(log_weights)) - math.log(len(points)), error
+    log_weights = np.where(np.isnan(log_weights), -np.inf, log_weights)
+    error = math.sqrt(max(1 / efficiency(log_weights) - 1, 0) / len(log_weights))
+    return float(logsumexp(log_weights)) - math.log(len(log_weights)), error

@@ -13,10 +13,10 @@ from pymc_conjugate.errors import BadInputError, NotConjugateError
 from pymc_conjugate.graph.density import Unconstrained, joint_density
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.numerics import State
+from pymc_conjugate.planning.marginal import SPOILT
 
 # In array elements: what the search and each round of adaptation may spend, within bounds on their number of points.
 _SEARCH_WORK = 10_000_000
-_SPOILT = "rounding spoils the density over part of the posterior"
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Target:
         """Raise `NotConjugateError` if the highest of these points owe their height to rounding."""
         highest = np.argsort(-values)[:: max(len(values) // 20, 1)][:3]
         if self._jitters(points[highest], values[highest]).any():
-            raise NotConjugateError(_SPOILT)
+            raise NotConjugateError(SPOILT)
 
     def _evaluate(self, points: np.ndarray, progress: str | None = None) -> np.ndarray:
         def compute(part: slice, _: object) -> State:
@@ -100,7 +100,7 @@ class Target:
             if any(self.recentre(self.space.constrain(point[None])[0]) for point in (modes[0].point, *edges[:1])):
                 continue
             if heights.max(initial=-np.inf) > modes[0].log_density - 5:
-                raise NotConjugateError(_SPOILT)
+                raise NotConjugateError(SPOILT)
             peaks = np.array([mode.point for mode in modes]), np.array([mode.log_density for mode in modes])
             if self.is_rough or not self._jitters(*peaks).any():
                 break

@@ -6,11 +6,10 @@ import numpy as np
 
 from pymc_conjugate.engines.batches import in_batches
 from pymc_conjugate.engines.diagnostics import convergence_warnings
-from pymc_conjugate.engines.independence.chains import chains_from, weights_flaw
+from pymc_conjugate.engines.independence.chains import chains_from, log_mean_weight
 from pymc_conjugate.engines.independence.proposal import Proposal, efficiency
 from pymc_conjugate.engines.laplace.whitened import Given, Whitened, log_joint
 from pymc_conjugate.engines.options import Draws, Options
-from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import LOG_2PI, State, logsumexp, pareto_k
 
 _PILOT = 300
@@ -151,7 +150,7 @@ def sample(model: Whitened, proposal: Proposal | None, options: Options) -> Draw
     state = model.state(*np.split(chains.points, [model.space.size], axis=1))
     return Draws(
         state,
-        {"lp": chains.log_density, "accepted": chains.accepted, "acceptance_rate": chains.acceptance_rate},
+        chains.stats,
         {"conjugate_kernel": "independence", "conjugate_thinning": thinning, "conjugate_tries": tries},
         convergence_warnings(state, options.chains),
     )
@@ -161,8 +160,4 @@ def log_evidence(model: Whitened, proposal: Proposal | None, rng: np.random.Gene
     """The log of the proposals' mean weight, and its standard error."""
     options = Options(draws=_EVIDENCE_DRAWS, chains=1, rng=rng, wanted=())
     log_weights = _proposals(model, proposal, options.size, _MOST_TRIES // 2, options)["log_weight"]
-    if flaw := weights_flaw(log_weights, _MOST_TRIES // 2):
-        raise NotConjugateError(f"the evidence cannot be estimated reliably, because {flaw}")
-    log_weights = _without_nan(log_weights)
-    error = math.sqrt(max(1 / efficiency(log_weights) - 1, 0) / options.size)
-    return float(logsumexp(log_weights)) - math.log(options.size), error
+    return log_mean_weight(log_weights, _MOST_TRIES // 2)
