@@ -16,7 +16,7 @@ from pymc_conjugate.planning.updates.base import Update, metropolis
 from pymc_conjugate.planning.updates.enumeration import category_count
 
 # Vectors that keep their support when their elements are shuffled.
-_SHUFFLABLE = frozenset({"Dirichlet", "MvNormal", "ZeroSumNormal"})
+_SHUFFLABLE = frozenset({"Dirichlet", "MvNormal", "StickBreakingWeights", "ZeroSumNormal"})
 _RARELY = 0.04
 
 

@@ -87,10 +87,10 @@ class TabledUpdate(Update):
 
     def verify(self, state: State, rng: np.random.Generator) -> None:
         entries, density = self._filled(state), joint_density(self.network.graph, self.network.factors)
-        gaps = [
+        before, after = [
             density(x)
             - entries[self._start[:, None] + self._steps @ self._codes(x), np.arange(entries.shape[1])].sum(0)
             for x in (state, state | self(state, rng))
         ]
-        if not np.allclose(*gaps, rtol=1e-9, atol=1e-5):
+        if not np.allclose(before, after, rtol=1e-9, atol=1e-5):
             raise disagreement(self.names)
