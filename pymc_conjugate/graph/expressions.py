@@ -39,6 +39,15 @@ def postorder[T: Hashable](roots: Iterable[T], inputs_of: Callable[[T], Iterable
     return order
 
 
+def dependents(expressions: "Expressions", inputs: Iterable[Variable], outputs: Iterable[Variable]) -> set[Variable]:
+    """The inputs, and every node on the way from them to the outputs."""
+    found = set(inputs)
+    for var in postorder(map(expressions.resolve, outputs), expressions.inputs):
+        if not found.isdisjoint(expressions.inputs(var)):
+            found.add(var)
+    return found
+
+
 def substitute(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
     """The outputs with some variables replaced. Only the nodes above those are copied."""
     copies = dict(replacements)

@@ -209,3 +209,9 @@ class _Tracer:
             raise BlockedLinkError(ops.describe(var))
         power = sum(powers) * _MATRIX_POWERS.get(ops.op_name(var), 1.0)
         return PowerLink(pt.constant(1.0), self._coefficient(var, links), power)
+
+
+def exponent_of(expressions: Expressions, var: Variable) -> Variable | None:
+    """What `var` is the exponential of, if it is written as one."""
+    var = expressions.resolve(var)
+    return var.owner.inputs[0] if ops.op_name(var) == "Exp" else None

@@ -45,8 +45,8 @@ def data_variables(graph: ModelGraph, observed: Mapping[str, Factor]) -> dict[st
     found = {var.name: var for var in graph.model.data_vars if isinstance(var, SharedVariable)}
     for name, factor in observed.items():
         value = graph.expressions.resolve(factor.value)
-        is_cast = ops.op_name(value) == "Cast" and value.owner.inputs[0].owner is None
-        found[name] = value.owner.inputs[0] if is_cast else value
+        source = ops.uncast(value)
+        found[name] = source if source.owner is None else value
     return found
 
 
@@ -132,9 +132,3 @@ def with_trials(factor: Factor, trials: Any) -> Factor:
         raise BadInputError(f"trials must be at least 0, not {n.min()}.")
     counting = pm.Binomial if factor.kind in {"Bernoulli", "Binomial"} else pm.Multinomial
     return Factor.of(factor.name, counting.dist(n, p), factor.value)
-
-
-def exponent_of(expressions: Expressions, var: Variable) -> Variable | None:
-    """What `var` is the exponential of, if it is written as one."""
-    var = expressions.resolve(var)
-    return var.owner.inputs[0] if ops.op_name(var) == "Exp" else None

@@ -20,6 +20,7 @@ type Shape = tuple[int, ...]
 
 INDEXING = frozenset({"Subtensor", "AdvancedSubtensor"})
 UPDATING = frozenset({"IncSubtensor", "AdvancedIncSubtensor"})
+REDUCTIONS = frozenset({"Sum", "Prod", "Max", "Min", "All", "Any"})
 _RESHAPING = frozenset({"DimShuffle", "Reshape", "JoinDims", "SplitDims", "Assert", "CheckAndRaise"})
 _REARRANGING = INDEXING | _RESHAPING | {"Alloc", "ExtractDiag", "Repeat", "Split"}
 _STACKABLE = frozenset({"Dot", "Cholesky", "MatrixInverse", "Solve", "SolveTriangular"})
@@ -107,6 +108,18 @@ def is_identity(var: Variable) -> bool:
     return is_view or isinstance(core_op(var.owner), TypeCastingOp | DeepCopyOp)
 
 
+def uncast(var: Variable) -> Variable:
+    """What `var` only changes the dtype of, or else `var` itself."""
+    return var.owner.inputs[0] if op_name(var) == "Cast" else var
+
+
+def unbatched(var: Variable) -> Variable:
+    """The whole data that `var` is a `pm.Minibatch` of, or else `var` itself."""
+    while op_name(var) == "MinibatchOp":
+        var = var.owner.inputs[var.index]
+    return var
+
+
 def reads_shape_only(var: Variable) -> bool:
     """Whether `var` uses nothing of its first input but the shape."""
     return op_name(var) in {"Shape", "Shape_i", "Second"}
@@ -190,7 +203,7 @@ def row_inputs(var: Variable, shape_of: Callable[[Variable], Shape], rows: int) 
         keeps_rows = node.op.new_order[0] == 0
     elif name == "Dot":
         keeps_rows = var.type.ndim == 2
-    elif name in {"Sum", "Prod", "Max", "Min", "All", "Any"}:
+    elif name in REDUCTIONS:
         keeps_rows = node.op.axis is not None and 0 not in node.op.axis
     elif name == "Subtensor":
         keeps_rows = bool(node.op.idx_list) and node.op.idx_list[0] == slice(None)

@@ -8,7 +8,7 @@ import numpy as np
 from pytensor.graph.basic import Variable
 
 from pymc_conjugate.graph import ops
-from pymc_conjugate.graph.expressions import postorder
+from pymc_conjugate.graph.expressions import Expressions, postorder
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.numerics import cholesky
 
@@ -62,7 +62,7 @@ _ALWAYS = {
 }
 
 
-def rows_source(var: Variable, event_ndim: int = 1) -> Variable | None:
+def _rows_source(var: Variable, event_ndim: int = 1) -> Variable | None:
     """The array that `var` only picks or repeats whole vectors (or matrices) of, if it does."""
     name = ops.op_name(var)
     if name == "DimShuffle":
@@ -76,6 +76,22 @@ def rows_source(var: Variable, event_ndim: int = 1) -> Variable | None:
         source = var.owner.inputs[name == "Second"]
         return source if source.type.ndim >= event_ndim and 1 not in source.type.shape[-event_ndim:] else None
     return None
+
+
+def whole_source(expressions: Expressions, var: Variable, event_ndim: int = 1) -> Variable:
+    """The table that `var` only picks whole vectors or matrices of."""
+    var = expressions.resolve(var)
+    while not expressions.unknown(var) and (source := _rows_source(var, event_ndim)) is not None:
+        var = expressions.resolve(source)
+    return var
+
+
+def vector_tables(expressions: Expressions, var: Variable) -> list[Variable]:
+    """The tables that `var` takes whole vectors from: one, or both branches of a switch between vectors."""
+    table = whole_source(expressions, var)
+    if ops.op_name(table) == "Switch" and expressions.shape(table.owner.inputs[0])[-1] == 1:
+        return [whole_source(expressions, branch) for branch in table.owner.inputs[1:]]
+    return [table]
 
 
 def facts(graph: ModelGraph, output: Variable) -> Fact:
@@ -134,8 +150,8 @@ def _of_node(graph: ModelGraph, var: Variable, inputs: list[Fact]) -> Fact:
     common, first, sources = reduce(and_, inputs), inputs[0], expressions.value_inputs(var)
     sign = common & Fact.POSITIVE if Fact.NON_NEGATIVE in common else Fact.NONE
     if moved := (1, 2) if name == "Switch" else ops.moved_inputs(var):
-        kept = _ELEMENTWISE | (Fact.SUMS_TO_ONE if rows_source(var) is not None else Fact.NONE)
-        kept |= Fact.DEFINITE if rows_source(var, 2) is not None else Fact.NONE
+        kept = _ELEMENTWISE | (Fact.SUMS_TO_ONE if _rows_source(var) is not None else Fact.NONE)
+        kept |= Fact.DEFINITE if _rows_source(var, 2) is not None else Fact.NONE
         return reduce(and_, (inputs[i - ops.reads_shape_only(var)] for i in moved), kept)
     if name in {"Abs", "Sqr"}:
         return Fact.NON_NEGATIVE | first & (_ELEMENTWISE if sign else Fact.NON_ZERO)

@@ -14,7 +14,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_conjugate.graph import affine, ops
-from pymc_conjugate.graph.expressions import Expressions, postorder
+from pymc_conjugate.graph.expressions import Expressions, dependents, postorder
 from pymc_conjugate.graph.links import BlockedLinkError
 
 _MOST_TERMS = 20_000
@@ -50,10 +50,7 @@ class RowTerms:
 
     def __init__(self, expressions: Expressions, output: Variable, inputs: Sequence[Variable]) -> None:
         self._expressions, self._output = expressions, expressions.resolve(output)
-        varying = set(inputs)
-        for var in postorder([self._output], expressions.inputs):
-            if not varying.isdisjoint(expressions.inputs(var)):
-                varying.add(var)
+        varying = dependents(expressions, inputs, [output])
 
         def is_opened(var: Variable) -> bool:
             return var in varying and bool(expressions.mask(var))

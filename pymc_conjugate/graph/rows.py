@@ -5,20 +5,16 @@ reached with the same labels on every path is only ever read row by row.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
-import numpy as np
-from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 
-from pymc_conjugate.errors import BadInputError
 from pymc_conjugate.graph import ops
 from pymc_conjugate.graph.expressions import Expressions, postorder
 
 type Labels = tuple[int | None, ...]
 """For each axis, the axis of the factor's value that it runs along; None if its entries are mixed."""
 
-_REDUCTIONS = frozenset({"Sum", "Prod", "Max", "Min", "All", "Any"})
 _RESHAPES = frozenset({"Reshape", "JoinDims", "SplitDims"})
 _MATRIX_FUNCTIONS = frozenset({"Cholesky", "MatrixInverse"})
 _WORDS = {
@@ -111,7 +107,7 @@ def _rule(expressions: Expressions, var: Variable, labels: Labels) -> Iterator[t
         yield from ((0, (*labels[:-1], None)), (1, (*labels[:-2], None, labels[-1])))
     elif name in _MATRIX_FUNCTIONS:
         yield 0, (*labels[:-2], None, None)
-    elif name in _REDUCTIONS and op.axis is not None:
+    elif name in ops.REDUCTIONS and op.axis is not None:
         kept = iter(labels)
         yield 0, tuple(None if axis in op.axis else next(kept) for axis in range(ndim))
     elif name == "Join":
@@ -137,35 +133,3 @@ def _keeps_rows(expressions: Expressions, var: Variable) -> bool:
     """Whether a reshape leaves the first axis alone. One row or none would fit any reshape, so the rest decides."""
     before, after = expressions.shape(var.owner.inputs[0]), expressions.shape(var)
     return before[0] == after[0] and math.prod(before[1:]) == math.prod(after[1:])
-
-
-def lookups(expressions: Expressions, roots: Sequence[Variable]) -> Iterator[tuple[Variable, Variable, int]]:
-    """The indices below the roots that are data, inner ones first, each with its table and axis."""
-    for var in postorder(map(expressions.resolve, roots), expressions.value_inputs):
-        if ops.op_name(var) in ops.INDEXING and not expressions.unknown(var):
-            table, *indices = expressions.inputs(var)
-            if any(index.type.dtype == "bool" for index in indices):
-                continue
-            for axis, entry in enumerate(var.owner.op.idx_list):
-                if isinstance(entry, int) and not expressions.mask(indices[entry]):
-                    yield indices[entry], table, axis
-
-
-def require_group(name: str, codes: np.ndarray, count: int) -> None:
-    """Raise `BadInputError` unless all codes are among `count` groups. pandas codes an unknown group as -1."""
-    if codes.size and not 0 <= codes.min() <= codes.max() < count:
-        wrong = codes[(codes < 0) | (codes >= count)][0]
-        raise BadInputError(f"{name} holds {wrong}, an unknown group: the model has groups 0 to {count - 1}.")
-
-
-def data_names(expressions: Expressions, var: Variable) -> str:
-    """The `pm.Data` that an expression reads, for a message."""
-    found = postorder([expressions.resolve(var)], expressions.value_inputs)
-    return ", ".join(source.name for source in found if isinstance(source, SharedVariable) and source.name)
-
-
-def require_known_groups(expressions: Expressions, roots: Sequence[Variable]) -> None:
-    """Raise `BadInputError` if a `pm.Data` below the roots indexes outside its table."""
-    for index, table, axis in lookups(expressions, roots):
-        if name := data_names(expressions, index):
-            require_group(name, np.asarray(expressions.value(index)), expressions.shape(table)[axis])

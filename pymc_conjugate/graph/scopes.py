@@ -12,7 +12,7 @@ from pytensor.graph.basic import Variable
 from pymc_conjugate.graph import ops
 from pymc_conjugate.graph.expressions import Expressions, postorder
 
-_REDUCTIONS = frozenset({"Sum", "Prod", "Max", "Min", "All", "Any", "Argmax"})
+_REDUCTIONS = ops.REDUCTIONS | {"Argmax"}
 
 
 class WideScopeError(Exception):

@@ -13,11 +13,10 @@ from pymc_conjugate.families.dirichlet import CATEGORY_CHILDREN, Dirichlet
 from pymc_conjugate.families.gamma import RATE_CHILDREN, Gamma
 from pymc_conjugate.families.messages import Child
 from pymc_conjugate.families.wishart import Wishart
-from pymc_conjugate.graph import ops
 from pymc_conjugate.graph.expressions import Expressions
 from pymc_conjugate.graph.links import BlockedLinkError, PowerLink, chosen_probability, power_link
 from pymc_conjugate.graph.model import Factor, ModelGraph
-from pymc_conjugate.graph.ranges import rows_source
+from pymc_conjugate.graph.ranges import vector_tables, whole_source
 from pymc_conjugate.graph.residuals import precision_of
 from pymc_conjugate.planning.reasons import refusal, slots_reading
 
@@ -106,20 +105,11 @@ def _probability_link(
     return link
 
 
-def _whole_source(expressions: Expressions, var: Variable, event_ndim: int) -> Variable:
-    """The table that `var` only picks whole vectors or matrices of."""
-    var = expressions.resolve(var)
-    while not expressions.unknown(var) and (source := rows_source(var, event_ndim)) is not None:
-        var = expressions.resolve(source)
-    return var
-
-
 def _fills_whole_vectors(expressions: Expressions, p: Variable, latent: Variable, is_beta: bool) -> bool:
     """Whether each vector that holds the latent is one whole Dirichlet vector, or a Beta beside its complement."""
-    tables = [_whole_source(expressions, p, 1)]
-    if ops.op_name(tables[0]) == "Switch" and expressions.shape(tables[0].owner.inputs[0])[-1] == 1:
-        tables = [_whole_source(expressions, branch, 1) for branch in tables[0].owner.inputs[1:]]
-    for table in (table for table in tables if expressions.mask(table) & expressions.mask(latent)):
+    for table in vector_tables(expressions, p):
+        if not expressions.mask(table) & expressions.mask(latent):
+            continue
         index = power_link(expressions, table, latent).index
         if expressions.mask(index):
             return False
@@ -167,7 +157,7 @@ def _precision_link(expressions: Expressions, child: Factor, latent: Variable) -
         raise BlockedLinkError("an elementwise function")
     if link.coefficient is not None and any(length > 1 for length in expressions.shape(link.coefficient)[-2:]):
         raise BlockedLinkError("an elementwise product")
-    picked = _whole_source(expressions, link.index, 2)
+    picked = whole_source(expressions, link.index, 2)
     if expressions.mask(picked):
         raise BlockedLinkError("an index")
     index = expressions.value(picked)

@@ -9,8 +9,8 @@ from pytensor.graph.basic import Variable
 
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.families.base import Family
+from pymc_conjugate.graph.links import exponent_of
 from pymc_conjugate.graph.model import Factor, ModelGraph
-from pymc_conjugate.graph.new_data import exponent_of
 from pymc_conjugate.planning.closed_form import ClosedForm
 from pymc_conjugate.planning.compound import CompoundConditional
 from pymc_conjugate.planning.gaussian import GaussianConditional

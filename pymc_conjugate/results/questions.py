@@ -12,10 +12,10 @@ import xarray as xr
 
 from pymc_conjugate.errors import BadInputError, NotConjugateError
 from pymc_conjugate.graph.expressions import STRAY
+from pymc_conjugate.graph.lookups import require_known_groups
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.new_data import observed_factors, unobserved, with_data, with_trials
 from pymc_conjugate.graph.program import Program
-from pymc_conjugate.graph.rows import require_known_groups
 from pymc_conjugate.planning.planner import Planner
 from pymc_conjugate.planning.route import listed
 from pymc_conjugate.planning.validation import validate

@@ -115,8 +115,7 @@ def data_groups(graph: ModelGraph) -> dict[str, State]:
     model, expressions = graph.model, graph.expressions
 
     def stored(var: Variable) -> np.ndarray:
-        while ops.op_name(var) == "MinibatchOp":
-            var = var.owner.inputs[var.index]
+        var = ops.unbatched(var)
         value = expressions.value(var)
         return value.toarray() if hasattr(value, "toarray") else np.atleast_1d(np.asarray(value, dtype=var.dtype))
 

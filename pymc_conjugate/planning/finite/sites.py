@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.families.triangulation import MOST_ENTRIES, too_wide
+from pymc_conjugate.graph.finite_bounds import finite_bounds
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.graph.program import Program
 from pymc_conjugate.numerics import State
@@ -17,39 +17,9 @@ from pymc_conjugate.numerics import State
 _MOST_PARENT_VALUES = 1 << 20
 
 
-def _bounds(graph: ModelGraph, name: str) -> tuple[Variable | int, Variable | int] | None:
-    """The least and greatest value of a discrete latent, if its prior has them."""
-    prior = graph.factors[name]
-    if not graph.latents[name].discrete or prior.rv is None:
-        return None
-    inputs = prior.rv.owner.inputs
-    match prior.kind:
-        case "Bernoulli":
-            return 0, 1
-        case "Categorical":
-            return 0, graph.expressions.shape(prior.params["p"])[-1] - 1
-        case "Binomial" | "BetaBinomial":
-            return 0, prior.params["n"]
-        case "HyperGeometric":
-            return 0, inputs[-1]
-        case "DiscreteUniform":
-            return prior.params["lower"], prior.params["upper"]
-        case "Truncated" if prior.rv.owner.op.base_rv_op.name in {
-            "poisson",
-            "negative_binomial",
-            "geometric",
-            "binomial",
-        }:
-            # The Op's inputs are the base distribution's, its bounds, and perhaps a generator.
-            lower, upper = [x for x in inputs if isinstance(x, pt.TensorVariable)][-2:]
-            is_open = not graph.expressions.mask(upper) and np.isinf(graph.expressions.value(upper)).any()
-            return None if is_open else (pt.maximum(lower, 0), upper)
-    return None
-
-
 def is_finite(graph: ModelGraph, name: str) -> bool:
     """Whether a latent is discrete and its prior bounds it on both sides."""
-    return _bounds(graph, name) is not None
+    return finite_bounds(graph, name) is not None
 
 
 class Sites:
@@ -69,7 +39,7 @@ class Sites:
         self.numbers: dict[str, np.ndarray] = {}
         self.lower = self.sizes = np.zeros(0, dtype=np.int64)
         for name in graph.expressions.names(self.mask):
-            if (bounds := _bounds(graph, name)) is None:
+            if (bounds := finite_bounds(graph, name)) is None:
                 raise NotConjugateError({name: f"a {graph.factors[name].kind} prior has no finite set of values"})
             shape = graph.shape(name)
             if len(self.sizes) + math.prod(shape) > MOST_ENTRIES // 2:

@@ -11,12 +11,13 @@ from pytensor.graph.basic import Variable
 
 from pymc_conjugate.errors import BadInputError
 from pymc_conjugate.graph import ops
-from pymc_conjugate.graph.expressions import postorder
+from pymc_conjugate.graph.expressions import dependents
+from pymc_conjugate.graph.lookups import lookups, require_group
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.new_data import as_numbers, with_data
 from pymc_conjugate.graph.program import Function
 from pymc_conjugate.graph.residuals import zero_sum_axes
-from pymc_conjugate.graph.rows import lookups, read_by, require_group
+from pymc_conjugate.graph.rows import read_by
 from pymc_conjugate.planning.streaming.intake import Intake
 from pymc_conjugate.planning.validation import validate
 
@@ -49,8 +50,9 @@ class Reducer[S: Statistics](ABC):
         for index, count in self._lookups():
             sources = read_by(expressions, [index])
             self.indexed |= {position for position, var in enumerate(inputs) if var in sources}
-            if index in inputs or (ops.op_name(index) == "Cast" and index.owner.inputs[0] in inputs):
-                position = inputs.index(index if index in inputs else index.owner.inputs[0])
+            codes = index if index in inputs else ops.uncast(index)
+            if codes in inputs:
+                position = inputs.index(codes)
                 self.groups[position] = min(count, self.groups.get(position, count))
             elif used := [intake.names[var] for var in inputs if var in sources]:
                 self._derived.append((f"The index made from {', '.join(used)}", count))
@@ -68,11 +70,7 @@ class Reducer[S: Statistics](ABC):
     def function(self, outputs: Sequence[Variable]) -> Callable[..., list[Any]]:
         """A function of the inputs alone. Latents are read only for their shapes, or in rows that go unused."""
         expressions, inputs = self.graph.expressions, self.intake.inputs
-        varying = set(inputs)
-        for var in postorder(map(expressions.resolve, outputs), expressions.inputs):
-            if not varying.isdisjoint(expressions.inputs(var)):
-                varying.add(var)
-        if not expressions.mask(*outputs, *varying):
+        if not expressions.mask(*outputs, *dependents(expressions, inputs, outputs)):
             return Function(expressions, inputs, outputs)
         unknowns = [var for var in read_by(expressions, outputs) if expressions.unknown(var)]
         function = Function(expressions, [*unknowns, *inputs], outputs)
