@@ -110,6 +110,10 @@ class ModelGraph:
             shapes += [self.expressions.shape(param) for param in factor.params.values()]
         return np.broadcast_shapes(*shapes)
 
+    def row_count(self, *factors: Factor) -> int:
+        """How many elements the log densities of these factors have in all."""
+        return sum(math.prod(self.rows(factor)) for factor in factors)
+
     def mask(self, factor: Factor) -> int:
         """The latents that a factor reads, its own variable included."""
         return (self.expressions.mask(factor.value, *factor.arguments) | self.bounds_mask(factor.name)) & ~STRAY

@@ -8,17 +8,12 @@ from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.density import Unconstrained
 from pymc_conjugate.numerics import State, select
 from pymc_conjugate.planning.marginal import Marginal
-from pymc_conjugate.planning.nuts_cost import why_nuts_loses
+from pymc_conjugate.planning.nuts_cost import BESIDE_COLLAPSED, too_dear, why_nuts_loses
 from pymc_conjugate.planning.route import Route, listed
 from pymc_conjugate.planning.structure import Structure
 
 MOST_HYPERPARAMETERS = 20
 """With more unconstrained numbers than this, an independence proposal seldom fits."""
-
-# In units of array elements, as `work` counts: what NUTS spends on compiling, and on one row of a child, for each
-# evaluation that the collapsed route makes. Both allow for its lower effective sample size.
-_NUTS_FIXED_WORK = 4_000_000
-_NUTS_WORK_PER_ROW = 600
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -66,9 +61,9 @@ def plan(structure: Structure, *, forced: bool) -> Collapsed:
     marginal = Marginal(graph, [candidate.build() for candidate in chosen])
     space, rng = Unconstrained(graph, marginal.rest), np.random.default_rng(0)
     state = valid_state(marginal, space, rng)
-    work, rows = marginal.work(state), sum(int(np.prod(graph.rows(factor))) for factor in graph.factors.values())
-    if not forced and work > _NUTS_FIXED_WORK + _NUTS_WORK_PER_ROW * (rows + integrated):
-        raise NotConjugateError(f"each draw would cost about {work:.0e} operations, more than NUTS needs")
+    work, rows = marginal.work(state), graph.row_count(*graph.factors.values())
+    if not forced and work > BESIDE_COLLAPSED.budget(rows + integrated):
+        raise too_dear(work, "draw")
     if not forced and space.size > MOST_HYPERPARAMETERS and (reason := why_nuts_loses(marginal, state)):
         raise NotConjugateError(reason)
     marginal.verify(state, rng)

@@ -82,10 +82,10 @@ def plan(structure: Structure, *, forced: bool) -> Discrete:
         raise impossible(network)
     network.verify({}, rng, posterior)
     integrated = [name for candidate in chosen for name in candidate.names]
+    integrating = f" and integrating out {listed(integrated)}" if integrated else ""
     return Discrete(
         method="exact",
-        summary=f"independent draws, by summing over {listed(names)}"
-        + f" and integrating out {listed(integrated)}" * bool(integrated),
+        summary=f"independent draws, by summing over {listed(names)}{integrating}",
         treatments=treatments(network, chosen),
         reasons={},
         network=network,

@@ -89,11 +89,10 @@ def plan(structure: Structure, *, forced: bool) -> DiscreteCollapsed:
     marginal = SummedMarginal(network)
     marginal.verify(valid_state(marginal, space, rng), rng)
     integrated = [name for candidate in chosen for name in candidate.names]
+    integrating = f", integrating out {listed(integrated)}" if integrated else ""
     return DiscreteCollapsed(
         method="collapsed",
-        summary=f"summing out {listed(names)}"
-        + f", integrating out {listed(integrated)}" * bool(integrated)
-        + f" and sampling {listed(list(reasons))}",
+        summary=f"summing out {listed(names)}{integrating} and sampling {listed(list(reasons))}",
         treatments=treatments(network, chosen) | dict.fromkeys(reasons, "sampled from its marginal posterior"),
         reasons=reasons,
         marginal=marginal,

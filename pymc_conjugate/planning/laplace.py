@@ -17,16 +17,12 @@ from pymc_conjugate.planning.blocks import Candidate
 from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS, valid_state
 from pymc_conjugate.planning.gaussian_sets import GaussianSets
 from pymc_conjugate.planning.marginal import Marginal
+from pymc_conjugate.planning.nuts_cost import BESIDE_LAPLACE, too_dear
 from pymc_conjugate.planning.route import Route, listed
 from pymc_conjugate.planning.structure import Structure
 
 if TYPE_CHECKING:
     from pymc_conjugate.planning.glm.sites import SiteBlock
-
-# In array elements, as `work` counts: what NUTS spends on compiling, and on each unknown and each unit of the rows'
-# work, for each factorisation that this route makes. Both allow for its lower effective sample size.
-_NUTS_FIXED_WORK = 1_000_000
-_NUTS_WORK_PER_ROW = 15
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -41,7 +37,7 @@ class Laplace(Route):
         Roughly how many array elements the approximation costs for each point of `space`.
     budget
         The work for each draw beyond which NUTS should be faster.
-    forced
+    is_forced
         Whether the user asked for this route, and so wants even draws that mix badly, with a warning.
     """
 
@@ -51,7 +47,7 @@ class Laplace(Route):
     space: Unconstrained
     work: int
     budget: float
-    forced: bool
+    is_forced: bool
 
 
 def _predictors(graph: ModelGraph) -> dict[Factor, Predictor]:
@@ -62,7 +58,7 @@ def _predictors(graph: ModelGraph) -> dict[Factor, Predictor]:
         return Fact.NON_ZERO in facts(graph, var)
 
     for factor in graph.factors.values():
-        if factor.kind in RESPONSES and factor.weight is None and np.prod(graph.rows(factor)):
+        if factor.kind in RESPONSES and factor.weight is None and graph.row_count(factor):
             data = [factor.value, factor.params["n"] if factor.kind == "Binomial" else None]
             if not expressions.mask(*data) and (predictor := linear_predictor(expressions, factor, is_nonzero)):
                 found[factor] = predictor
@@ -103,9 +99,9 @@ def plan(structure: Structure, *, forced: bool) -> Laplace:
     block = SiteBlock(graph, names, factors, predictors)
     marginal = Marginal(graph, [block])
     work = marginal.work(valid_state(marginal, space, np.random.default_rng(0)))
-    budget = math.inf if forced else _NUTS_FIXED_WORK + _NUTS_WORK_PER_ROW * (block.row_work + 6 * graph.size(*names))
+    budget = math.inf if forced else BESIDE_LAPLACE.budget(block.row_work + 6 * graph.size(*names))
     if rest and work > budget:
-        raise NotConjugateError(f"each draw would cost about {work:.0e} operations, more than NUTS needs")
+        raise too_dear(work, "draw")
     return Laplace(
         method="laplace",
         summary=f"exact Metropolis-Hastings for {listed(names + rest)}, guided by a Laplace approximation",
@@ -117,5 +113,5 @@ def plan(structure: Structure, *, forced: bool) -> Laplace:
         space=space,
         work=work,
         budget=budget,
-        forced=forced,
+        is_forced=forced,
     )

@@ -111,7 +111,7 @@ class Marginal:
         The state must give valid values of the rest; a few of them are used. If there is no rest, the blocks'
         conditionals may be given as `known`.
         """
-        is_large = max((np.prod(self.graph.rows(factor)) for factor in self._claimed), default=0) > _LARGE
+        is_large = max(map(self.graph.row_count, self._claimed), default=0) > _LARGE
         size = _CHECKED_POINTS - int(is_large)
         state = select(state, np.arange(size) % batch_size(state))
         conditionals = known or self.condition(state)

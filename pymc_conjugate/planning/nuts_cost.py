@@ -1,21 +1,44 @@
-"""Whether NUTS should be faster on a collapsed model than on the original."""
+"""What NUTS would cost, for the planners that decline where it should be faster. Work counts array elements."""
 
-import math
+from typing import NamedTuple
 
 import numpy as np
 
+from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.expressions import union
 from pymc_conjugate.numerics import State, select
 from pymc_conjugate.planning.gaussian import GaussianBlock
 from pymc_conjugate.planning.marginal import Marginal
 
-# What the blocks may cost for each gradient, in array elements as `work` counts them. Collapsing always saves compiling
+
+class NutsCost(NamedTuple):
+    """What NUTS spends, on compiling and on each row, to get as far as one step of a route gets."""
+
+    fixed: int
+    per_row: int
+
+    def budget(self, rows: int) -> int:
+        """The work for each step beyond which NUTS should be faster."""
+        return self.fixed + self.per_row * rows
+
+
+# A step is one evaluation of the marginal density, one factorisation, and one chain's sweep.
+BESIDE_COLLAPSED = NutsCost(4_000_000, 600)
+BESIDE_LAPLACE = NutsCost(1_000_000, 15)
+BESIDE_GIBBS = NutsCost(2_000_000, 600)
+
+# What the blocks may cost for each gradient where NUTS runs on the collapsed model. Collapsing always saves compiling
 # and passes over the rows. Where many scales govern the blocks it also saves long trees, and where nearly each element
 # has a scale of its own, as under a horseshoe prior, NUTS on the original diverges and hardly mixes.
 _FIXED_WORK, _WORK_PER_ROW = 60_000, 15
 _SHARED_SCALES_WORK, _OWN_SCALES_WORK = 400_000, 2_000_000
 _MANY_SCALES = 20
 _WEAK_SHARE = 0.03
+
+
+def too_dear(work: int, step: str) -> NotConjugateError:
+    """The refusal of a route whose every `step` is over its budget."""
+    return NotConjugateError(f"each {step} would cost about {work:.0e} operations, more than NUTS needs")
 
 
 def why_nuts_loses(marginal: Marginal, state: State) -> str | None:
@@ -26,7 +49,7 @@ def why_nuts_loses(marginal: Marginal, state: State) -> str | None:
     noise = union(graph.expressions.mask(child.params.get("sigma"), child.params.get("cov")) for child in children)
     governing = union(map(graph.mask, factors)) & graph.expressions.bits(marginal.rest) & ~noise
     scales = graph.size(*graph.expressions.names(governing))
-    rows = sum(math.prod(graph.rows(factor)) for factor in factors)
+    rows = graph.row_count(*factors)
     work = sum(block.work(state) for block in blocks)
     excess = work - _WORK_PER_ROW * rows
     if excess <= _FIXED_WORK:

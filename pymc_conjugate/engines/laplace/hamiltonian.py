@@ -89,7 +89,7 @@ class _Sweep:
             jumps = [independent_jump(proposal.mixture), random_walk(root)]
         self._window(length // 5, jumps, is_settled=False)
         points, _, spread = self._window(length // 2, jumps)
-        if not self._model.route.forced and proposal:
+        if not self._model.route.is_forced and proposal:
             ess = ess_and_rhat(points.reshape(length // 2, -1, len(root)).swapaxes(0, 1))[0]
             # Random walks alone are slower in more dimensions, and the better jumps are still to be fitted.
             if not np.all(ess > _HOPELESS_WORTH / len(root) * len(points)):
@@ -155,10 +155,10 @@ def sample(model: Whitened, proposal: Proposal | None, options: Options) -> Draw
         found = _record(sweep, model.recorded, thinning, options)
         if found["lp"].shape[1] == options.draws >= 100 and (worth := _worth(found)) < _LEAST_WORTH:
             thinning = min(math.ceil(2 * _LEAST_WORTH / worth), _MOST_THINNING)
-            if model.route.forced or worth * thinning > _LEAST_WORTH / 2:
+            if model.route.is_forced or worth * thinning > _LEAST_WORTH / 2:
                 found = _record(sweep, model.recorded, thinning, options)
                 worth = _worth(found) if found["lp"].shape[1] == options.draws else 1.0
-    if not model.route.forced and worth < _LEAST_WORTH / 1.2:
+    if not model.route.is_forced and worth < _LEAST_WORTH / 1.2:
         raise NotConjugateError(f"its chains mix badly: each draw is worth {worth:.2g} independent ones")
     stats = {name: values.reshape(found["lp"].size, *values.shape[2:]) for name, values in found.items()}
     state = model.state(stats.pop("points"), stats.pop("elements"))

@@ -45,7 +45,7 @@ def change_point(sites: Sites, names: Sequence[str], rows: int) -> str | None:
 
 def build_block(graph: ModelGraph, sites: Sites, candidate: Candidate) -> Block:
     """A candidate's block, with prefix sums where it reads a change point."""
-    rows = max(math.prod(graph.rows(factor)) for factor in candidate.factors)
+    rows = max(map(graph.row_count, candidate.factors))
     name, build = change_point(sites, sites.read_by(candidate.given), rows), candidate.build
     if isinstance(build, partial) and build.func is ScaledBlock:
         return build(gaussian=build_block(graph, sites, build.args[-1]))

@@ -26,8 +26,7 @@ def impossible(network: Network) -> BadInputError:
     if name in graph.latents:
         return BadInputError(f"{name}: no value has a positive prior probability. Look for an invalid parameter.")
     subject = "this Potential" if graph.factors[name].kind == "Potential" else "the observed value"
-    return BadInputError(
-        f"{name}: {subject} has probability zero for every value of {listed(list(network.names))}"
-        + f" that {listed(earlier)} allow{'s' * (len(earlier) == 1)}" * bool(earlier)
-        + "."
-    )
+    values = f"every value of {listed(list(network.names))}"
+    if earlier:
+        values += f" that {listed(earlier)} {'allows' if len(earlier) == 1 else 'allow'}"
+    return BadInputError(f"{name}: {subject} has probability zero for {values}.")
