@@ -4,6 +4,7 @@ These are the Normal-Gamma, Normal-InverseGamma and Normal-Wishart posteriors. T
 scale, so the scale's posterior is its ordinary message at that mean, less what integrating out the Gaussian takes away.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import partial
 
@@ -19,7 +20,7 @@ from pymc_conjugate.graph.features import Features
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.numerics import State
 from pymc_conjugate.planning.blocks import Candidate
-from pymc_conjugate.planning.gaussian import GaussianBlock
+from pymc_conjugate.planning.gaussian import GaussianBlock, GaussianConditional
 from pymc_conjugate.planning.gaussian_sets import GaussianSets
 from pymc_conjugate.planning.scalar import ScalarBlock, ScalarConditional
 from pymc_conjugate.planning.scalar_links import ChildLink
@@ -108,8 +109,28 @@ class CompoundBlock:
         return self.gaussian.work(self.unit)
 
 
-class CompoundConditional:
-    """The scale's marginal posterior, and the Gaussian's at unit scale."""
+class ScaleAndGaussian(ABC):
+    """A scale's marginal distribution, and a Gaussian block's distribution at unit scale."""
+
+    scale: ScalarConditional
+    gaussian: GaussianConditional
+
+    @abstractmethod
+    def _joint(self, scale: Family, rng: np.random.Generator, size: int) -> tuple[State, np.ndarray]:
+        """Draws with the scale from `scale`, and the log density of the Gaussian part given it."""
+
+    def draw(self, rng: np.random.Generator, size: int) -> State:
+        """One joint draw for each value of the batch."""
+        return self._joint(self.scale.posterior, rng, size)[0]
+
+    def scatter(self, rng: np.random.Generator, size: int) -> tuple[State, np.ndarray]:
+        """Points well inside the support with their log density."""
+        state, log_density = self._joint(self.scale.posterior.tempered(), rng, size)
+        return state, log_density + self.scale.posterior.log_density(state[self.scale.block.names[0]])
+
+
+class CompoundConditional(ScaleAndGaussian):
+    """The posterior of a `CompoundBlock`."""
 
     def __init__(self, block: CompoundBlock) -> None:
         self.block = block
@@ -148,7 +169,6 @@ class CompoundConditional:
         return 2 * shape, rate / shape
 
     def _joint(self, scale: Family, rng: np.random.Generator, size: int) -> tuple[State, np.ndarray]:
-        """Draws with the scale from `scale`, and the log density of the Gaussian part given it."""
         block, gaussian = self.block, self.gaussian
         values = scale.draw(rng, (size, *block.scale.shape))
         white = rng.standard_normal((block.gaussian.basis.size, size))
@@ -165,12 +185,3 @@ class CompoundConditional:
         log_density += (self._lost * log_precision).reshape(size, -1).sum(axis=1)
         elements = centred + gaussian.elements(np.zeros((len(white), 1)))
         return {block.names[0]: values} | block.gaussian.split(elements), log_density
-
-    def draw(self, rng: np.random.Generator, size: int) -> State:
-        """Independent joint draws."""
-        return self._joint(self.scale.posterior, rng, size)[0]
-
-    def scatter(self, rng: np.random.Generator, size: int) -> tuple[State, np.ndarray]:
-        """Points well inside the support with their log density."""
-        state, log_density = self._joint(self.scale.posterior.tempered(), rng, size)
-        return state, log_density + self.scale.posterior.log_density(state[self.block.names[0]])

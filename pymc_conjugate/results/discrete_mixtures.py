@@ -19,10 +19,9 @@ from pymc_conjugate.numerics import aligned
 from pymc_conjugate.planning.discrete import Discrete
 from pymc_conjugate.planning.finite.scaled import ScaledConditional
 from pymc_conjugate.planning.gaussian import GaussianConditional
-from pymc_conjugate.planning.scalar import ScalarConditional
 from pymc_conjugate.planning.scalar_links import link_child
 from pymc_conjugate.results.distributions import Distribution, Finite, Mixture
-from pymc_conjugate.results.exact_answers import Parameters
+from pymc_conjugate.results.exact_answers import Parameters, family_in
 from pymc_conjugate.results.family_marginals import marginal_of
 from pymc_conjugate.results.prior_distributions import KNOWN
 from pymc_conjugate.results.scalar_predictives import PREDICTIVES, picked
@@ -95,14 +94,7 @@ class Components:
         return [self._spread(x, shape) for x in Program(graph.expressions, outputs)(self._state)]
 
     def _family(self, name: str) -> Family | None:
-        part = self._parts[name]
-        if isinstance(part, ScaledConditional) and name == part.block.names[0]:
-            part = part.scale
-        if not isinstance(part, ScalarConditional):
-            return None
-        posterior, shape = part.posterior, part.block.shape
-        shapes = (shape[:-2], shape) if posterior.name == "Wishart" else (shape, shape)
-        return type(posterior)(*map(self._spread, posterior.natural, shapes))
+        return family_in(self._parts[name], name, self._spread)
 
     def _gaussian(self, name: str) -> tuple[str, dict[str, np.ndarray]]:
         """The kind and parameters of the elements of a latent with a Gaussian prior."""
@@ -189,10 +181,8 @@ class Components:
             return Mixture(self._weights, PREDICTIVES[kind](a, b, **rows.params))
         if kind != "Normal" or graph.expressions.mask(params["sigma"]) & graph.expressions.bits(self._parts):
             raise self._refusal(f"a {kind} of these unknowns has no standard distribution")
-        (mean, variance), [sigma] = (
-            self._linear(graph, params["mu"], shape),
-            self._values(graph, [params["sigma"]], shape),
-        )
+        mean, variance = self._linear(graph, params["mu"], shape)
+        [sigma] = self._values(graph, [params["sigma"]], shape)
         return Mixture(self._weights, KNOWN["Normal"](mean, np.sqrt(variance + sigma**2)))
 
     def deterministic(self, var: Variable, graph: ModelGraph) -> Mixture:

@@ -1,6 +1,6 @@
 """Answers questions about a closed form that is made of independent conjugate blocks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,9 @@ from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.families.base import Family
 from pymc_conjugate.graph.links import exponent_of
 from pymc_conjugate.graph.model import Factor, ModelGraph
+from pymc_conjugate.graph.ops import Shape
 from pymc_conjugate.planning.closed_form import ClosedForm
-from pymc_conjugate.planning.compound import CompoundConditional
+from pymc_conjugate.planning.compound import CompoundConditional, ScaleAndGaussian
 from pymc_conjugate.planning.gaussian import GaussianConditional
 from pymc_conjugate.planning.scalar import ScalarConditional
 from pymc_conjugate.results.distributions import Exponentiated
@@ -24,6 +25,17 @@ type Parameters = tuple[str, dict[str, tuple[np.ndarray, tuple[str, ...] | None]
 """A family and its parameters, each with the dims that follow the variable's; None for a matrix over its elements."""
 
 _MOST_COVARIANCE_ELEMENTS = 10_000
+
+
+def family_in(part: object, name: str, shaped: Callable[[np.ndarray, Shape], np.ndarray]) -> Family | None:
+    """A latent's family in its block's conditional, with each parameter `shaped` to it; None for a Gaussian latent."""
+    if isinstance(part, ScaleAndGaussian) and name in part.scale.block.names:
+        part = part.scale
+    if not isinstance(part, ScalarConditional):
+        return None
+    posterior, shape = part.posterior, part.block.shape
+    shapes = (shape[:-2], shape) if posterior.name == "Wishart" else (shape, shape)
+    return type(posterior)(*map(shaped, posterior.natural, shapes))
 
 
 class Answers:
@@ -42,14 +54,7 @@ class Answers:
 
     def family(self, name: str) -> Family | None:
         """The posterior of a latent that is not Gaussian, with parameters in its shape and no batch axis."""
-        part = self.parts.get(name)
-        if isinstance(part, CompoundConditional) and name == part.block.names[0]:
-            part = part.scale
-        if not isinstance(part, ScalarConditional):
-            return None
-        posterior, shape = part.posterior, part.block.shape
-        shapes = (shape[:-2], shape) if posterior.name == "Wishart" else (shape, shape)
-        return type(posterior)(*(np.broadcast_to(x[0], s) for x, s in zip(posterior.natural, shapes, strict=False)))
+        return family_in(self.parts.get(name), name, lambda x, shape: np.broadcast_to(x[0], shape))
 
     def marginal(self, name: str) -> Any:
         """A latent's elementwise marginals."""
@@ -73,9 +78,10 @@ class Answers:
         forms = self._forms(name)
         mean, cov = forms.mean.reshape(shape), forms.covariances(max(size, 1)).reshape(size, size)
         if isinstance(part, GaussianConditional):
-            return "MvNormal" if shape else "Normal", {"mu": (mean, ()), "cov": (cov.reshape(shape * 2), None)} | (
-                {} if shape else {"sigma": (np.sqrt(cov[0, 0]), ())}
-            )
+            moments: dict = {"mu": (mean, ()), "cov": (cov.reshape(shape * 2), None)}
+            if not shape:
+                return "Normal", moments | {"sigma": (np.sqrt(cov[0, 0]), ())}
+            return "MvNormal", moments
         degrees, scale = _student(part, name, cov)
         found: dict = {"nu": (degrees.reshape(shape), ()), "mu": (mean, ())}
         if not shape:

@@ -14,6 +14,7 @@ from pymc_conjugate.families.messages import Message
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.numerics import EPSILON, State, aligned
 from pymc_conjugate.planning.blocks import Candidate
+from pymc_conjugate.planning.compound import ScaleAndGaussian
 from pymc_conjugate.planning.gaussian import GaussianBlock
 from pymc_conjugate.planning.scalar import ScalarBlock, ScalarConditional
 from pymc_conjugate.planning.scalar_links import link_child
@@ -78,8 +79,8 @@ class ScaledBlock:
         return 2 * self.gaussian.work(self.at(state))
 
 
-class ScaledConditional:
-    """The scale's marginal distribution, and the Gaussian's at unit scale."""
+class ScaledConditional(ScaleAndGaussian):
+    """The distribution of a `ScaledBlock` for a batch of values of the finite latents."""
 
     def __init__(self, block: ScaledBlock, state: State) -> None:
         self.block = block
@@ -107,7 +108,6 @@ class ScaledConditional:
             return self.scale.noise + self.gaussian.noise + squares * (shape / rate - 1)
 
     def _joint(self, scale: Family, rng: np.random.Generator, size: int) -> tuple[State, np.ndarray]:
-        """Draws with the scale from `scale`, and the log density of the Gaussian part given it."""
         block = self.block
         values = scale.draw(rng, (size, *block.scale.shape))
         log_precision = scale.statistics(values)[0].ravel()
@@ -115,12 +115,3 @@ class ScaledConditional:
         log_density = self._lost * log_precision - np.square(white[:-1]).sum(axis=0) / 2 - self.gaussian.log_volume
         elements = self.gaussian.elements(white * np.exp(-log_precision / 2))
         return {block.names[0]: values} | block.gaussian.split(elements), log_density
-
-    def draw(self, rng: np.random.Generator, size: int) -> State:
-        """One joint draw for each value of the batch."""
-        return self._joint(self.scale.posterior, rng, size)[0]
-
-    def scatter(self, rng: np.random.Generator, size: int) -> tuple[State, np.ndarray]:
-        """Points well inside the support with their log density."""
-        state, log_density = self._joint(self.scale.posterior.tempered(), rng, size)
-        return state, log_density + self.scale.posterior.log_density(state[self.block.names[0]])
