@@ -105,8 +105,8 @@ def _censored(graph: ModelGraph, factor: Factor) -> Augmentation | None:
     name, unseen = _auxiliary(graph, factor, hidden.shape)
     value = pt.constant(np.where(side, 0, data))
     if len(hidden):
-        value = value + np.abs(side) * unseen[np.maximum(np.cumsum(side != 0) - 1, 0).reshape(rows)]
-    means, scales = (pt.broadcast_to(param, rows).ravel()[hidden] for param in (mu, sigma))
+        value = value + np.abs(side) * unseen[pt.constant(np.maximum(np.cumsum(side != 0) - 1, 0).reshape(rows))]
+    means, scales = (pt.broadcast_to(param, rows).ravel()[pt.constant(hidden)] for param in (mu, sigma))
     params = (means, scales * side.flat[hidden], pt.constant(data.flat[hidden]))
     return _unseen(factor, _normal(factor, value, mu, sigma), Factor(name, "Auxiliary", unseen), params)
 

@@ -169,7 +169,9 @@ def _from_latent(graph: ModelGraph, prior: Factor) -> tuple[ModelGraph, Label] |
         if reads is None or np.any(np.diff(reads.indptr) != 1) or reads.shape[0] != np.prod(rows):
             return None
         is_aligned = np.array_equal(reads.indices, np.arange(graph.size(name)))
-        chosen = var if is_aligned and rows == graph.shape(name) else var.ravel()[reads.indices.reshape(rows)]
+        chosen = (
+            var if is_aligned and rows == graph.shape(name) else var.ravel()[pt.constant(reads.indices.reshape(rows))]
+        )
         for k in range(count):
             factor = Factor.of(
                 f"{child.name}/{k}", _fixed(expressions, child.rv, var, k), child.value, _indicator(chosen, k)
