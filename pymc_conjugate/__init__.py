@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pymc_conjugate.results.plan import Plan as Plan
     from pymc_conjugate.results.posterior import Posterior as Posterior
     from pymc_conjugate.sampling import sample as sample
+    from pymc_conjugate.solving import load as load
     from pymc_conjugate.solving import solve as solve
 
 # Imported on first use, because importing everything would take longer than most models take to sample.
@@ -36,7 +37,7 @@ _HOMES = {
     "compare_methods": "comparing",
     "explain": "explaining",
     "fit": "fitting",
-    "load": "storage",
+    "load": "solving",
     "log_evidence": "evidence",
     "recover": "collapsing",
     "sample": "sampling",

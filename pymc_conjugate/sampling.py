@@ -17,6 +17,7 @@ from pymc_conjugate.engines.options import Options
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.planning.planner import ROUTES, Planner
 from pymc_conjugate.results.completion import needed_latents, run_route
+from pymc_conjugate.results.tree import without_data
 from pymc_conjugate.text import printable
 
 # A child of PyMC's logger, so that it shows and is silenced along with PyMC's own lines.
@@ -84,17 +85,21 @@ def _sample_with_data(draws: int, method: str, model: Any, data: Any, keywords: 
 
     _check_keywords(method, keywords)
     # Each of these would see only the model's own rows.
-    conflicts = _demands_on_pymc(keywords) + ["a Bambi model"] * bambi_models.is_bambi(model)
-    if conflicts := conflicts + ["log_likelihood"] * bool((keywords.get("idata_kwargs") or {}).get("log_likelihood")):
+    conflicts = _demands_on_pymc(keywords)
+    if bambi_models.is_bambi(model):
+        conflicts.append("a Bambi model")
+    if _wanted_log_likelihood(keywords):
+        conflicts.append("log_likelihood")
+    if conflicts:
         raise ValueError(f"data= cannot be combined with {', '.join(conflicts)}.")
-    tree = _sample(fed_planner(model, data), draws, method, keywords)
-    return tree.drop_nodes(["observed_data", "constant_data"], errors="ignore")
+    return without_data(_sample(fed_planner(model, data), draws, method, keywords))
 
 
 def _sample(planner: Planner, draws: int, method: str, keywords: dict[str, Any]) -> DataTree:
     say = _log.debug if keywords.get("quiet") else _log.info
     if demands := _demands_on_pymc(keywords):
-        if method not in ("auto", *(_PYMC_METHODS if "step" not in demands else ["pymc"])):
+        able = ["pymc"] if "step" in demands else list(_PYMC_METHODS)
+        if method not in ("auto", *able):
             raise ValueError(f"method={method!r} cannot be combined with {', '.join(demands)}.")
         method = "pymc" if method == "auto" else method
     if method == "advi":
@@ -132,7 +137,14 @@ def _check_keywords(method: str, keywords: dict[str, Any]) -> None:
 def _demands_on_pymc(keywords: dict[str, Any]) -> list[str]:
     """The given keywords that only PyMC's own sampling loop can honour."""
     demands = [key for key in ("step", "trace", "callback") if keywords.get(key) is not None]
-    return demands + ["return_inferencedata=False"] * (not keywords.get("return_inferencedata", True))
+    if not keywords.get("return_inferencedata", True):
+        demands.append("return_inferencedata=False")
+    return demands
+
+
+def _wanted_log_likelihood(keywords: dict[str, Any]) -> Any:
+    """True or the variables' names if the caller asks for the `log_likelihood` group."""
+    return (keywords.get("idata_kwargs") or {}).get("log_likelihood")
 
 
 def _count(name: str, value: Any, default: int) -> int:
@@ -161,7 +173,7 @@ def _finished(tree: DataTree, warnings: list[str], model: BaseModel, keywords: d
     if keywords.get("compute_convergence_checks", True) and not keywords.get("quiet"):
         for warning in warnings:
             _log.warning(printable(warning))
-    if wanted := (keywords.get("idata_kwargs") or {}).get("log_likelihood"):
+    if wanted := _wanted_log_likelihood(keywords):
         pm.compute_log_likelihood(tree, var_names=None if wanted is True else wanted, model=model, progressbar=False)
     return tree
 

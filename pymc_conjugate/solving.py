@@ -1,9 +1,11 @@
-"""`solve`: the posterior in closed form."""
+"""`solve` and `load`: the posterior in closed form, from a model or from a file."""
+
+from os import PathLike
 
 from pymc.model.core import BaseModel
 
 from pymc_conjugate.planning.planner import Planner
-from pymc_conjugate.results.posterior import Posterior
+from pymc_conjugate.results.posterior import Posterior, having_seen
 
 
 def solve(model: BaseModel | None = None) -> Posterior:
@@ -34,3 +36,33 @@ def solve(model: BaseModel | None = None) -> Posterior:
     """
     planner = Planner(model)
     return Posterior(planner, planner.route("exact"))
+
+
+def load(path: str | PathLike[str], model: BaseModel | None = None) -> Posterior:
+    """Read a posterior that `Posterior.save` wrote.
+
+    Parameters
+    ----------
+    path : str or path
+    model : pymc.Model, optional
+        The same model as was saved; the one in context by default. The rows that it holds are ignored, because the
+        file has the statistics of all that were seen. Only rows that `Posterior.update` would refuse must be the same.
+
+    Returns
+    -------
+    Posterior
+
+    Raises
+    ------
+    ValueError
+        If the file is truncated or damaged, has a newer format, or was saved from a different model.
+
+    Examples
+    --------
+    >>> pmc.solve(model).save("coin.nc")
+    >>> posterior = pmc.load("coin.nc", model)
+    """
+    from pymc_conjugate.results.storage import read
+
+    planner = Planner(model)
+    return having_seen(planner, *read(path, planner))

@@ -12,7 +12,8 @@ from pymc.util import RandomState, get_random_generator
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.numerics import State
 from pymc_conjugate.results.empirical import EmpiricalMarginal
-from pymc_conjugate.results.posterior import Posterior, summarise
+from pymc_conjugate.results.posterior import Posterior
+from pymc_conjugate.results.summary import summarise
 from pymc_conjugate.results.tree import build_tree, require_memory, stored_variables
 
 _MARGINAL_DRAWS = 20_000

@@ -15,12 +15,12 @@ from pymc.util import RandomState, get_random_generator
 from pymc_conjugate.engines.options import Options, engine_of
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.density import require_normalised
-from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.planning.closed_form import ClosedForm
 from pymc_conjugate.planning.forward import draw_forward
 from pymc_conjugate.planning.planner import Planner
 from pymc_conjugate.results.completion import needed_latents, run_route
-from pymc_conjugate.results.tree import Labels
+from pymc_conjugate.results.summary import summarise
+from pymc_conjugate.results.tree import Labels, without_data
 from pymc_conjugate.text import printable
 
 if TYPE_CHECKING:
@@ -32,22 +32,6 @@ if TYPE_CHECKING:
     from pymc_conjugate.results.quick_draws import QuickDraws
 
 _MOST_SHOWN = 20
-
-
-def summarise(marginals: Mapping[str, Any], graph: ModelGraph, ci_prob: float = 0.89) -> pd.DataFrame:
-    """A table like `az.summary(kind="stats")` from elementwise marginals with the interface of SciPy's."""
-    labels, tables, percent = Labels(graph), [], f"{100 * ci_prob:g}"
-    for name, marginal in marginals.items():
-        columns = {"mean": marginal.mean(), "sd": marginal.std()}
-        columns |= {
-            f"eti{percent}_lb": marginal.ppf((1 - ci_prob) / 2),
-            f"eti{percent}_ub": marginal.ppf((1 + ci_prob) / 2),
-        }
-        like = labels.array(name, np.asarray(columns["mean"]))
-        places = pd.MultiIndex.from_product([like[dim].values for dim in like.dims]) if like.ndim else None
-        index = [name] if places is None else [f"{name}[{', '.join(map(str, place))}]" for place in places]
-        tables.append(pd.DataFrame({key: np.ravel(values) for key, values in columns.items()}, index=index))
-    return pd.concat(tables)
 
 
 class Posterior:
@@ -68,13 +52,6 @@ class Posterior:
         self._planner = planner
         self._route = route
         self._seen: Seen | None = None
-
-    @classmethod
-    def _of(cls, planner: Planner, stream: "Stream", seen: "Seen") -> "Posterior":
-        """The posterior that has also seen some statistics. It is solved when it is first asked about."""
-        posterior = cls.__new__(cls)
-        posterior._planner, posterior._stream, posterior._seen = planner, stream, seen
-        return posterior
 
     @cached_property
     def _route(self) -> Any:
@@ -257,7 +234,7 @@ class Posterior:
         wanted = needed_latents(self._planner, var_names, draws * chains)
         options = Options(draws, chains, get_random_generator(random_seed), wanted)
         tree = run_route(self._planner, self._route, options, var_names)[0]
-        return tree if self._seen is None else tree.drop_nodes(["observed_data", "constant_data"], errors="ignore")
+        return tree if self._seen is None else without_data(tree)
 
     def predictive(self, name: str, data: Mapping[str, Any] | None = None, *, trials: Any = None) -> Any:
         """The distribution of a new value of an observed variable.
@@ -315,7 +292,7 @@ class Posterior:
         >>> float(posterior.update({"y": [0, 0]}).marginal("p").mean())
         0.5
         """
-        updated = self._of(self._planner, self._stream, self._stream.added(self._seen or {}, data))
+        updated = having_seen(self._planner, self._stream, self._stream.added(self._seen or {}, data))
         updated._quick = self._quick
         return updated
 
@@ -407,7 +384,7 @@ class Posterior:
         --------
         >>> posterior.save("coin.nc")
         """
-        from pymc_conjugate.storage import write
+        from pymc_conjugate.results.storage import write
 
         write(path, self._stream, self._seen or {})
 
@@ -493,4 +470,13 @@ class Posterior:
         shown = {printable(name): self._described(name) for name in names[:_MOST_SHOWN]}
         width = max(map(len, shown))
         lines = ["Posterior in closed form", *(f"  {name:<{width}}  {text}" for name, text in shown.items())]
-        return "\n".join(lines + [f"  and {len(names) - _MOST_SHOWN} more"] * (len(names) > _MOST_SHOWN))
+        if len(names) > _MOST_SHOWN:
+            lines.append(f"  and {len(names) - _MOST_SHOWN} more")
+        return "\n".join(lines)
+
+
+def having_seen(planner: Planner, stream: "Stream", seen: "Seen") -> Posterior:
+    """The posterior that has also seen some statistics. It is solved when it is first asked about."""
+    posterior = Posterior.__new__(Posterior)
+    posterior._planner, posterior._stream, posterior._seen = planner, stream, seen
+    return posterior

@@ -125,6 +125,11 @@ def data_groups(graph: ModelGraph) -> dict[str, State]:
     return {"observed_data": observed, "constant_data": constant | scalars}
 
 
+def without_data(tree: xr.DataTree) -> xr.DataTree:
+    """The tree without the model's own data, for a posterior that has seen other rows too."""
+    return tree.drop_nodes(["observed_data", "constant_data"], errors="ignore")
+
+
 def build_tree(
     graph: ModelGraph,
     draws: Mapping[str, np.ndarray],

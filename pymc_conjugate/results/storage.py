@@ -1,4 +1,4 @@
-"""`load`, and the netCDF format that `Posterior.save` writes."""
+"""The netCDF format that `Posterior.save` writes and `load` reads."""
 
 import hashlib
 import json
@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from pymc.model.core import BaseModel
 
 from pymc_conjugate.errors import BadInputError, NotConjugateError
 from pymc_conjugate.graph.density import joint_density
@@ -18,7 +17,6 @@ from pymc_conjugate.planning.planner import Planner
 from pymc_conjugate.planning.streaming.batches import Seen, merged
 from pymc_conjugate.planning.streaming.reducer import scattered
 from pymc_conjugate.planning.streaming.stream import Stream
-from pymc_conjugate.results.posterior import Posterior
 from pymc_conjugate.results.tree import Labels
 
 FORMAT_VERSION = 1
@@ -96,7 +94,7 @@ def write(path: str | os.PathLike[str], stream: Stream, seen: Seen) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def _opened(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     try:
         dataset = xr.load_dataset(Path(path), engine="h5netcdf", decode_cf=False)
     except (FileNotFoundError, PermissionError, IsADirectoryError):
@@ -140,32 +138,9 @@ def _difference(stream: Stream, contents: dict[str, Any]) -> str | None:
     return None
 
 
-def load(path: str | os.PathLike[str], model: BaseModel | None = None) -> Posterior:
-    """Read a posterior that `Posterior.save` wrote.
-
-    Parameters
-    ----------
-    path : str or path
-    model : pymc.Model, optional
-        The same model as was saved; the one in context by default. The rows that it holds are ignored, because the
-        file has the statistics of all that were seen. Only rows that `Posterior.update` would refuse must be the same.
-
-    Returns
-    -------
-    Posterior
-
-    Raises
-    ------
-    ValueError
-        If the file is truncated or damaged, has a newer format, or was saved from a different model.
-
-    Examples
-    --------
-    >>> pmc.solve(model).save("coin.nc")
-    >>> posterior = pmc.load("coin.nc", model)
-    """
-    contents, arrays = _read(path)
-    planner = Planner(model)
+def read(path: str | os.PathLike[str], planner: Planner) -> tuple[Stream, Seen]:
+    """The statistics in a file, once it is known to be whole and of this model, and the stream that takes them."""
+    contents, arrays = _opened(path)
     stream = Stream(planner, ignored=contents["reduced"])
     if difference := _difference(stream, contents):
         raise BadInputError(f"{path} was saved from a different model: {difference}.")
@@ -173,4 +148,4 @@ def load(path: str | os.PathLike[str], model: BaseModel | None = None) -> Poster
     for number, name in enumerate(contents["statistics"]):
         own = {key.rpartition("_")[0]: x for key, x in arrays.items() if key.endswith(f"_{number}")}
         seen[name] = stream.reducer(name).restored(own)
-    return Posterior._of(planner, stream, seen)
+    return stream, seen
