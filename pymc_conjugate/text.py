@@ -1,4 +1,7 @@
-"""Keeps users' text (names, coordinates) plain wherever it is shown."""
+"""Writes users' text (names, coordinates) for messages, tables and plots, and keeps it plain there."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 
 
 def printable(text: object) -> str:
@@ -21,3 +24,15 @@ def plot_label(text: object) -> str:
     \$5 to \$10
     """
     return printable(text).replace("$", r"\$")
+
+
+def element_names(name: str, coords: Sequence[Iterable[object]]) -> Iterator[str]:
+    """The names of a variable's elements as ArviZ writes them, in C order, from the labels along each axis.
+
+    Examples
+    --------
+    >>> list(element_names("p", [["A", "B"], [0]]))
+    ['p[A, 0]', 'p[B, 0]']
+    """
+    for labels in product(*coords):
+        yield f"{name}[{', '.join(map(str, labels))}]" if labels else name

@@ -75,14 +75,8 @@ class Answers:
     def _elements(self, name: str) -> dict[str, int]:
         """The sites of a finite latent, by the names that `summary` gives them."""
         numbers = self._sites.numbers[name]
-        if not numbers.ndim:
-            return {name: int(numbers)}
-        like = Labels(self._network.graph).array(name, numbers)
-        labels = [like[dim].values for dim in like.dims]
-        return {
-            f"{name}[{', '.join(str(axis[i]) for axis, i in zip(labels, place, strict=True))}]": site
-            for place, site in np.ndenumerate(numbers)
-        }
+        names = Labels(self._network.graph).elements(name, numbers.shape)
+        return dict(zip(names, numbers.ravel().tolist(), strict=True))
 
     def joint(self, names: Sequence[str]) -> xr.DataArray:
         """The joint probabilities of some finite latents or elements, with one dim for each element."""

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import AutoLocator
 
-from pymc_conjugate.text import plot_label
+from pymc_conjugate.text import element_names, plot_label
 
 _EXACT_STYLE: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1.2}
 _CHAIN_PLOTS: dict[str, tuple[Any, str, dict[str, Any]]] = {
@@ -84,11 +84,9 @@ class Elements:
 
 def _elements(variable: xr.DataArray) -> Iterator[_Element]:
     coords = [variable[dim].to_index() for dim in variable.dims[2:]]
-    for position in np.ndindex(variable.shape[2:]):
-        labels = ", ".join(str(values[at]) for values, at in zip(coords, position, strict=True))
-        yield _Element(
-            str(variable.name), position, plot_label(f"{variable.name}[{labels}]" if coords else variable.name)
-        )
+    name = str(variable.name)
+    for position, label in zip(np.ndindex(variable.shape[2:]), element_names(name, coords), strict=True):
+        yield _Element(name, position, plot_label(label))
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.results.distributions import is_discrete
 from pymc_conjugate.results.tree import Labels
-from pymc_conjugate.text import plot_label
+from pymc_conjugate.text import element_names, plot_label
 
 _POINTS = 300
 _MOST_BARS = 60
@@ -29,19 +29,8 @@ def _elements(graph: ModelGraph | None, name: str, shape: tuple[int, ...], most:
     """The places and labels of a variable's first elements; without a graph, they are numbered."""
     if most < 1:
         raise ValueError(f"max_elements must be at least 1, not {most}.")
-    coords = [np.arange(length) for length in shape]
-    if graph is not None:
-        like = Labels(graph).array(name, np.broadcast_to(0, shape))
-        coords = [like[dim].values for dim in like.dims]
-    return [
-        (
-            place,
-            plot_label(
-                f"{name}[{', '.join(str(c[i]) for c, i in zip(coords, place, strict=True))}]" if shape else name
-            ),
-        )
-        for place in itertools.islice(np.ndindex(shape), most)
-    ]
+    names = element_names(name, list(map(range, shape))) if graph is None else Labels(graph).elements(name, shape)
+    return list(itertools.islice(zip(np.ndindex(shape), map(plot_label, names), strict=True), most))
 
 
 def _panels(count: int) -> tuple[Figure, list[Axes]]:

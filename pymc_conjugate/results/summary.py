@@ -19,8 +19,6 @@ def summarise(marginals: Mapping[str, Any], graph: ModelGraph, ci_prob: float = 
             f"eti{percent}_lb": marginal.ppf((1 - ci_prob) / 2),
             f"eti{percent}_ub": marginal.ppf((1 + ci_prob) / 2),
         }
-        like = labels.array(name, np.asarray(columns["mean"]))
-        places = pd.MultiIndex.from_product([like[dim].values for dim in like.dims]) if like.ndim else None
-        index = [name] if places is None else [f"{name}[{', '.join(map(str, place))}]" for place in places]
+        index = list(labels.elements(name, np.shape(columns["mean"])))
         tables.append(pd.DataFrame({key: np.ravel(values) for key, values in columns.items()}, index=index))
     return pd.concat(tables)

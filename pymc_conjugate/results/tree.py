@@ -1,7 +1,7 @@
 """Builds the DataTree that `pm.sample` would return."""
 
 import datetime
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from pymc_conjugate.graph import ops
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.graph.program import Function, Program
 from pymc_conjugate.numerics import State, select, slices
+from pymc_conjugate.text import element_names
 
 _BATCH_ELEMENTS = 1 << 22
 
@@ -42,6 +43,11 @@ class Labels:
     def array(self, name: str, values: np.ndarray) -> xr.DataArray:
         """Values in the shape of a variable, labelled like it."""
         return self.dataset({name: values})[name]
+
+    def elements(self, name: str, shape: ops.Shape) -> Iterator[str]:
+        """The names of a variable's elements, in C order."""
+        like = self.array(name, np.broadcast_to(0, shape))
+        return element_names(name, [like[dim].to_index() for dim in like.dims])
 
 
 def _as_coordinate(labels: Any) -> Any:
