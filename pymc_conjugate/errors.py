@@ -5,6 +5,14 @@ from collections.abc import Mapping
 from pymc_conjugate.text import printable
 
 
+def _by_reason(reasons: Mapping[str, str]) -> list[str]:
+    """One line for each distinct reason, after the variables that it holds for."""
+    names: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        names.setdefault(reason, []).append(name)
+    return [f"{', '.join(sharing)}: {reason}" for reason, sharing in names.items()]
+
+
 class NotConjugateError(ValueError):
     """The model lacks the structure that a call needs.
 
@@ -30,7 +38,7 @@ class NotConjugateError(ValueError):
 
     def __init__(self, reasons: str | Mapping[str, str], heading: str = "") -> None:
         self.reasons = {} if isinstance(reasons, str) else dict(reasons)
-        lines = reasons.splitlines() if isinstance(reasons, str) else [f"{k}: {v}" for k, v in reasons.items()]
+        lines = reasons.splitlines() if isinstance(reasons, str) else _by_reason(reasons)
         super().__init__("\n".join(map(printable, [heading, *lines] if heading else lines)))
 
 

@@ -258,3 +258,11 @@ def test_names_stay_text(caplog):
         pmc.sample(5, model=model)
     assert "\x1b" not in str(plan) + caplog.text
     assert "&lt;b&gt;\\x1b" in plan._repr_html_()
+
+
+def test_variables_with_one_reason_share_a_line():
+    with pm.Model():
+        pm.Normal("y", pm.Normal("a") + pm.Normal("b"), observed=[0.3, 1.2])
+        with pytest.raises(pmc.NotConjugateError, match="\na, b: it is not under a logit") as caught:
+            pmc.sample(method="laplace")
+    assert list(caught.value.reasons) == ["a", "b"]
