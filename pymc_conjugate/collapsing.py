@@ -11,8 +11,8 @@ from pymc.util import RandomState, get_random_generator
 from xarray import Dataset, DataTree
 
 from pymc_conjugate.engines.collapsed import draw_blocks
+from pymc_conjugate.engines.collapsed_nuts.typical import survey_of
 from pymc_conjugate.engines.options import Options
-from pymc_conjugate.engines.typical import survey_of
 from pymc_conjugate.errors import BadInputError, NotConjugateError
 from pymc_conjugate.graph.density import Unconstrained
 from pymc_conjugate.graph.model import ModelGraph

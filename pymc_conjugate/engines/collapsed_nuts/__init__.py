@@ -9,11 +9,11 @@ import numpy as np
 import pymc as pm
 
 from pymc_conjugate.engines.collapsed import draw_blocks, target_of
+from pymc_conjugate.engines.collapsed_nuts.jumps import IndependentJump, Jump, MappedJump
+from pymc_conjugate.engines.collapsed_nuts.typical import survey_of
 from pymc_conjugate.engines.diagnostics import convergence_warnings, nuts_warnings
 from pymc_conjugate.engines.independence.proposal import Proposal
-from pymc_conjugate.engines.jumps import IndependentJump, Jump, MappedJump
 from pymc_conjugate.engines.options import Draws, Options
-from pymc_conjugate.engines.typical import survey_of
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import State, select
 from pymc_conjugate.planning.collapsed import Collapsed

@@ -152,7 +152,7 @@ class Jumps(Update):
         labels = in_batches(draw, options.size, self._work, options.rng, cores=options.cores) if blocks else {}
         return Draws(
             state | labels,
-            {"lp": chains.log_density, "accepted": chains.accepted, "acceptance_rate": chains.acceptance_rate},
+            chains.stats,
             {"conjugate_moves": "jumps", "conjugate_modes": len(self._modes), "conjugate_thinning": chains.thinning},
             convergence_warnings(state, options.chains),
         )

@@ -6,14 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import numpy as np
-import pymc as pm
 from threadpoolctl import threadpool_limits
 
 from pymc_conjugate.engines.batches import with_progress
 from pymc_conjugate.engines.diagnostics import convergence_warnings
+from pymc_conjugate.engines.gibbs.jumps import Jumps
+from pymc_conjugate.engines.gibbs.warm_up import chains_of, explore, far_apart, time_between_draws, warm_up
 from pymc_conjugate.engines.options import Draws, Options
-from pymc_conjugate.engines.summed import Jumps
-from pymc_conjugate.engines.warm_up import chains_of, explore, far_apart, time_between_draws, warm_up
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import State, batch_size
 from pymc_conjugate.planning.gibbs import Gibbs
@@ -28,13 +27,14 @@ _MOST_THINNING = 12
 _HOPELESS_TIME = 20.0
 # With this many rows, NumPy's loops outlast its calls, so each chain gets a batch and a thread of its own.
 _THREADED_ROWS = 30_000
-_PASSED_TO_PYMC = frozenset({"initvals", "nuts", "target_accept", "mp_ctx", "backend", "compile_kwargs"})
 
 
 def sample(route: Gibbs, options: Options) -> Draws:
     """Explore from many starts, then jump if a proposal fits, and otherwise warm up and sweep."""
     if route.beside_pymc:
-        return _beside_pymc(route, options)
+        from pymc_conjugate.engines.gibbs import beside_pymc
+
+        return beside_pymc.sample(route, options)
     sweep, rng, initvals = route.sweep, options.rng, options.pymc_keywords.get("initvals") or {}
     ends = explore(sweep, options.chains, rng, initvals if isinstance(initvals, dict) else initvals[0] or {})
     moves = "sweeps"
@@ -78,11 +78,11 @@ def _thinning(autocorrelation_time: float) -> int:
 
 
 def _switching(moves: list[Relabelling]) -> list[str]:
+    if not moves:
+        return []
     names = listed([move.name.removesuffix("/label") for move in moves])
     advice = "Order one parameter, or give the components different priors, to tell them apart."
-    return [f"The components of {names} trade places in the posterior, so their summaries blend. {advice}"] * bool(
-        moves
-    )
+    return [f"The components of {names} trade places in the posterior, so their summaries blend. {advice}"]
 
 
 def _run(sweep: Sweep, state: State, thinning: int, options: Options) -> State:
@@ -113,34 +113,3 @@ def _run(sweep: Sweep, state: State, thinning: int, options: Options) -> State:
             if not done:
                 raise
     return {name: values[:, :done].reshape(chains * done, *values.shape[2:]) for name, values in found.items()}
-
-
-def _beside_pymc(route: Gibbs, options: Options) -> Draws:
-    from pymc_conjugate.step import ConjugateStep
-
-    model, names = route.sweep.graph.model, list(options.wanted)
-    passed = {key: value for key, value in options.pymc_keywords.items() if key in _PASSED_TO_PYMC}
-    tree = pm.sample(
-        options.draws,
-        tune=options.tune,
-        chains=options.chains,
-        cores=options.cores,
-        step=ConjugateStep([model[name] for name in route.beside_pymc], model=model),
-        random_seed=options.rng,
-        quiet=not options.progressbar,
-        compute_convergence_checks=False,
-        model=model,
-        **passed,
-    )
-    if tree["posterior"].sizes["chain"] < options.chains:
-        raise KeyboardInterrupt
-    state = {name: np.concatenate(tree["posterior"][name].values) for name in names}
-    stats = {str(key): x.values.ravel() for key, x in tree["sample_stats"].data_vars.items() if x.ndim == 2}
-    warnings = convergence_warnings(state, options.chains)
-    if divergences := int(np.sum(stats.get("diverging", 0))):
-        warnings.append(
-            f"There were {divergences} divergences after tuning. Increase `target_accept` or reparameterize."
-        )
-    return Draws(
-        state, stats, {"conjugate_moves": "pymc", "tuning_steps": tree["posterior"].attrs["tuning_steps"]}, warnings
-    )

@@ -7,10 +7,10 @@ import numpy as np
 import pymc as pm
 from pymc.step_methods.compound import BlockedStep
 
+from pymc_conjugate.engines.collapsed_nuts.typical import Survey
 from pymc_conjugate.engines.independence.chains import accept
 from pymc_conjugate.engines.independence.proposal import Proposal
 from pymc_conjugate.engines.independence.target import Target
-from pymc_conjugate.engines.typical import Survey
 
 _STEPS_AHEAD = 50
 _FEWEST_TRIES, _MOST_TRIES = 4, 64
