@@ -144,7 +144,7 @@ def fit(
         message = f"{method} did not converge in {len(elbo)} steps, so its answer is unreliable. {advice}"
         warnings.warn(f"{message}, or use pmc.sample.", stacklevel=2)
     elif isinstance(family, MeanFieldFamily) and family.fitted.stray > 0.5:
-        message = f"svi stopped early, so its means may be about {family.fitted.stray:.1f} sds or more from the optimum"
+        message = f"svi stopped early, so a mean may be up to about {family.fitted.stray:.1f} sds from the optimum"
         warnings.warn(f"{message}. With tolerance=0 it finishes on all rows.", stacklevel=2)
     elif tail_shape > _POOR_PARETO_K:
         message = f"{method} converged to a poor approximation (Pareto k {tail_shape:.2f}, above {_POOR_PARETO_K})"
@@ -187,11 +187,7 @@ def _together(refusals: list[NotConjugateError]) -> NotConjugateError:
 
 
 def _tail_shape(log_weights: np.ndarray) -> float:
-    """Pareto k by Hill's estimator, on the largest weights.
-
-    The generalised Pareto fit of PSIS ignores how far the weights spread, so it condemns fits whose weights are all
-    but equal.
-    """
+    """Pareto k by Hill's estimator: `numerics.pareto_k` is blind to scale, so it can condemn near-equal weights."""
     ordered = np.sort(np.where(np.isnan(log_weights), -np.inf, log_weights))
     threshold, *tail = ordered[-int(3 * np.sqrt(len(ordered))) - 1 :]
     return float(np.mean(tail) - threshold) if np.isfinite(threshold) else np.inf

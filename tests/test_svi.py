@@ -86,6 +86,15 @@ def test_a_total_size_that_reweights_the_data_is_refused():
         pmc.fit("svi", model=model, **QUIET)
 
 
+def stated_error(caught):
+    return float(str(caught[0].message).split("about ")[1].split()[0])
+
+
+def worst_error(found, wanted):
+    found, wanted = found.summary(), wanted.summary()
+    return np.max(np.abs(found["mean"] - wanted["mean"]) / found["sd"])
+
+
 def test_large_data_takes_little_memory_and_says_how_far_it_may_be_off():
     y = humps(3_000_000)
     model = build(lambda: mixture(y))
@@ -97,8 +106,18 @@ def test_large_data_takes_little_memory_and_says_how_far_it_may_be_off():
     tracemalloc.stop()
     assert peak < y.nbytes / 3
     assert svi.elbo[-1] == pytest.approx(cavi.elbo[-1], rel=1e-3)
-    stated = float(str(caught[0].message).split("about ")[1].split()[0])
-    assert np.all(np.abs(svi.summary()["mean"] - cavi.summary()["mean"]) < 4.5 * stated * cavi.summary()["sd"])
+    assert stated_error(caught) / 10 < worst_error(svi, cavi) < stated_error(caught)
+
+
+def test_the_stated_error_holds_where_components_overlap():
+    model = build(lambda: mixture(humps(200_000) + np.random.default_rng(2).normal(0, 1.7, 200_000)))
+    cavi = pmc.fit("cavi", model=model, **QUIET)
+    shares = []
+    for seed in range(3):
+        with pytest.warns(UserWarning, match="svi stopped early") as caught:
+            svi = pmc.fit("svi", model=model, tolerance=1e-3, random_seed=seed, progressbar=False)
+        shares.append(worst_error(svi, cavi) / stated_error(caught))
+    assert 0.1 < max(shares) < 1
 
 
 def test_compare_methods_takes_both():

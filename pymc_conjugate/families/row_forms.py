@@ -5,7 +5,7 @@ first gives a local variable its update, and the second gives the global ones th
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import scipy
@@ -23,6 +23,18 @@ class Form(Protocol):
 
     def summed(self, weights: np.ndarray) -> np.ndarray:
         """The coefficient of each of `ids` in the weighted sum of the rows."""
+
+
+class Factored(NamedTuple):
+    """A form in which each statistic multiplies its `coefficient` and the columns numbered `left` and `right`.
+
+    A column of one number stands for that number in all rows.
+    """
+
+    columns: list[np.ndarray]
+    left: np.ndarray
+    right: np.ndarray
+    coefficient: np.ndarray
 
 
 class Picked:
@@ -44,41 +56,46 @@ class Picked:
             weights @ self._coefficient if self._coefficient.ndim else weights.sum() * self._coefficient
         )
 
+    def factored(self) -> Factored | None:
+        """The form by columns, if all rows pick one statistic."""
+        if self._place is not None:
+            return None
+        return Factored([self._coefficient.ravel(), np.ones(1)], np.array([0]), np.array([1]), np.ones(1))
 
-class Matrix:
+
+class Matrix(NamedTuple):
     """A design as dense columns, which go to BLAS, and sparse ones.
-
-    Parameters
-    ----------
-    count
-        The number of rows.
-    row, column, value
-        Its entries; those in one cell add up.
-    may_be_dense
-        Whether any two columns may be multiplied, even if they share no row.
 
     Attributes
     ----------
     columns
         The original numbers of the dense columns, then the sparse ones.
+    dense
+        As (column, row).
     """
 
-    def __init__(self, count: int, row: np.ndarray, column: np.ndarray, value: np.ndarray, may_be_dense: bool) -> None:
+    columns: np.ndarray
+    dense: np.ndarray
+    sparse: "scipy.sparse.csr_array | None" = None
+
+    @classmethod
+    def of(cls, count: int, row: np.ndarray, column: np.ndarray, value: np.ndarray, may_be_dense: bool) -> "Matrix":
+        """A matrix of `count` rows from its entries; those in one cell add up.
+
+        `may_be_dense` says whether any two columns may be multiplied, even if they share no row.
+        """
         filling = np.bincount(column)
         is_filled = (4 * filling > count) & may_be_dense
-        self.columns = np.argsort(~is_filled, kind="stable")
-        width = int(is_filled.sum())
-        self.sparse = None
+        columns, width, sparse = np.argsort(~is_filled, kind="stable"), int(is_filled.sum()), None
         if width < len(filling):
-            column = np.argsort(self.columns)[column]
+            column = np.argsort(columns)[column]
             rare = column >= width
-            self.sparse = scipy.sparse.csr_array(
+            sparse = scipy.sparse.csr_array(
                 (value[rare], (row[rare], column[rare] - width)), (count, len(filling) - width)
             )
             row, column, value = row[~rare], column[~rare], value[~rare]
-        self.dense = (
-            np.bincount(column * count + row, value, width * count).reshape(width, count).astype(float, copy=False)
-        )
+        dense = np.bincount(column * count + row, value, width * count).reshape(width, count)
+        return cls(columns, dense.astype(float, copy=False), sparse)
 
 
 class Sums:
@@ -144,6 +161,15 @@ class Squares:
         if self._sparse is not None:
             parts += [2 * (self._sparse.T @ weighted.T).ravel(), weights @ self._pairs]
         return self._scale * np.concatenate(parts)
+
+    def factored(self) -> Factored | None:
+        """The form by columns, if they are all dense."""
+        if self._sparse is not None:
+            return None
+        merging = np.eye(len(self._dense)) if self._merging is None else self._merging
+        column, multiple = np.abs(merging).argmax(axis=1), merging.sum(axis=1)
+        left, right = np.repeat(column, len(column)), np.tile(column, len(column))
+        return Factored(list(self._dense), left, right, self._scale * np.outer(multiple, multiple).ravel())
 
 
 class Gathered:

@@ -18,7 +18,7 @@ from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph import affine, ops
 from pymc_conjugate.graph.expressions import Expressions, postorder
 from pymc_conjugate.graph.features import FEW, Features, element_map, move_arrays, reader
-from pymc_conjugate.numerics import distinct_rows, ramps
+from pymc_conjugate.numerics import State, distinct_rows, ramps
 
 MOST_TERMS = 500_000_000
 """The most products of a data value and a latent element that one design may hold."""
@@ -87,6 +87,12 @@ class Layout:
             self.parts[name] = self._claim(name)
         for name, axis in running_axes.items():
             self.running_sums[name] = (axis, self._claim(name))
+
+    def split(self, elements: np.ndarray) -> State:
+        """The latents, from elements as (element, batch)."""
+        return {
+            name: elements[part].T.reshape(elements.shape[1], *self.shapes[name]) for name, part in self.parts.items()
+        }
 
     def _claim(self, name: str) -> slice:
         start, self.constant = self.constant, self.constant + math.prod(self.shapes[name])

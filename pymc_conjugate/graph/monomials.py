@@ -62,6 +62,16 @@ def _is_running_product(var: Variable) -> bool:
     return ops.op_name(var) == "CumOp" and var.owner.op.mode == "mul" and var.type.ndim == 1
 
 
+def data_less_mean(expressions: Expressions, deviation: Variable) -> tuple[Variable, Variable] | None:
+    """The two sides of a deviation that is data less an expression of fewer elements."""
+    deviation = expressions.resolve(deviation)
+    if ops.op_name(deviation) != "Sub":
+        return None
+    data, mean = expressions.inputs(deviation)
+    is_shared = expressions.mask(mean) and expressions.size(mean) < expressions.size(data)
+    return (data, mean) if is_shared and not expressions.mask(data) else None
+
+
 class OpenDesign(Design):
     """A design that takes apart even the smallest sums of other unknowns, since a sum is no monomial."""
 

@@ -76,6 +76,19 @@ class Basis:
         """The map, even if it is the identity."""
         return scipy.sparse.eye_array(self.size, format="csr") if self.matrix is None else self.matrix
 
+    def variances(self, i: np.ndarray, j: np.ndarray, covariances: np.ndarray) -> np.ndarray:
+        """The elements' variances, from the coordinates' covariances as (pair, batch).
+
+        The pairs `i >= j` start with the diagonal and include those that are `coupled`.
+        """
+        if (matrix := self.matrix) is None:
+            return covariances[: self.size]
+        halves = covariances * np.where(i == j, 1, 2)[:, None]
+        if halves.shape[1] > self.size:
+            return (matrix[:, i] * matrix[:, j]) @ halves
+        lowers = (scipy.sparse.csr_array((half, (i, j)), (self.size, self.size)) for half in halves.T)
+        return np.column_stack([(matrix @ lower * matrix).sum(axis=1) for lower in lowers])
+
     def replace(self, which: np.ndarray, directions: np.ndarray) -> None:
         """Swap some axes for directions, given as columns, that together leave volumes as they are."""
         kept = np.ones(self.size)

@@ -195,11 +195,7 @@ class GaussianBlock:
 
     def split(self, elements: np.ndarray) -> State:
         """The block's latents, from the layout's elements as (element, batch)."""
-        layout = self.layout
-        return {
-            name: elements[part].T.reshape(elements.shape[1], *layout.shapes[name])
-            for name, part in layout.parts.items()
-        }
+        return self.layout.split(elements)
 
 
 class GaussianConditional:
@@ -242,15 +238,8 @@ class GaussianConditional:
 
     def element_variances(self) -> np.ndarray:
         """The variance of each of the layout's elements, as (element, batch)."""
-        quadratic, matrix = self.block.quadratic, self.block.basis.as_matrix()
-        halves = self.factorisation.moments(centred=True) * np.where(quadratic.i == quadratic.j, 1, 2)[:, None]
-        if self.block.basis.matrix is None:
-            return halves[: matrix.shape[0]]
-        if halves.shape[1] > matrix.shape[1]:
-            return (matrix[:, quadratic.i] * matrix[:, quadratic.j]) @ halves
-        pattern, shape = (quadratic.i, quadratic.j), (matrix.shape[1],) * 2
-        lowers = (scipy.sparse.csr_array((half, pattern), shape) for half in halves.T)
-        return np.column_stack([(matrix @ lower * matrix).sum(axis=1) for lower in lowers])
+        quadratic = self.block.quadratic
+        return self.block.basis.variances(quadratic.i, quadratic.j, self.factorisation.moments(centred=True))
 
     def variance(self) -> State:
         """The variance of each element of each latent."""

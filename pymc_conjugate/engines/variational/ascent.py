@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.planning.variational.global_step import Globals
-from pymc_conjugate.planning.variational.local import Batch
+from pymc_conjugate.planning.variational.local import Batch, Summand
 from pymc_conjugate.planning.variational.objective import Objective, chunks
 
 _MEMORY = 6
@@ -16,7 +16,7 @@ _LONGEST_STRIDE = 16.0
 # A plain sweep cannot lower the ELBO, except through the error of a quadrature grid that has moved.
 _QUADRATURE_ERROR = 0.02
 
-type Batches = Iterable[tuple[Batch, float]]
+type Batches = Iterable[tuple[Summand, float]]
 """Rows of the local variables, each with how many rows of the data one of them stands for."""
 
 
@@ -52,14 +52,14 @@ class Climb(NamedTuple):
 
     Attributes
     ----------
-    loss
-        What the noise of minibatches is estimated to have cost the ELBO.
+    stray
+        How many of its sds a mean may be from the optimum, after a stop on minibatches.
     """
 
     last: Sweep
     elbo: list[float]
     converged: bool
-    loss: float = 0.0
+    stray: float = 0.0
 
 
 def all_rows(objective: Objective) -> Iterator[tuple[Batch, float]]:

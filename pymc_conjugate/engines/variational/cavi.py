@@ -26,8 +26,8 @@ def fit_mean_field(
     forward = left_out(graph)
     with np.errstate(all="ignore"):
         objective = Objective(graph.rewritten(drop=forward), factorised=factorised)
-        last, elbo, converged, loss = run(objective)
-        fitted = MeanField(graph, forward, objective, last, loss)
+        last, elbo, converged, stray = run(objective)
+        fitted = MeanField(graph, forward, objective, last, stray)
         verify(fitted, rng)
         fitted.require_order(rng)
     return fitted, np.array(elbo), converged

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-import scipy
 
 from pymc_conjugate.engines.variational.ascent import Sweep
 from pymc_conjugate.engines.variational.starts import sample_rows
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.numerics import State, select, slices
+from pymc_conjugate.planning.variational.global_step import Globals
 from pymc_conjugate.planning.variational.local import LabelBatch, Local
 from pymc_conjugate.planning.variational.objective import Objective, chunks
 from pymc_conjugate.planning.variational.unobserved import draw_left_out
@@ -23,33 +23,35 @@ _CACHE_ELEMENTS = 1 << 17
 _ORDER_DRAWS = 2000
 
 
+def draw_globals(
+    objective: Objective, q: Globals, size: int, rng: np.random.Generator
+) -> tuple[State, np.ndarray, np.ndarray]:
+    """Draws of the global latents, of the Gaussian coordinates, and the log density of the latter."""
+    white = rng.standard_normal((objective.basis.size, size))
+    log_density = -np.square(white[:-1]).sum(axis=0) / 2 - q.gaussian.log_volume
+    coordinates = q.gaussian.colour(white)
+    state = objective.split(coordinates)
+    for name, part in q.marginals.items():
+        state[name] = part.distribution.draw(rng, (size, *objective.graph.shape(name)))
+    return state, coordinates, log_density
+
+
 class MeanField:
     """The factors of a sweep, for a graph from which the `forward` latents were left out of the objective.
 
     Attributes
     ----------
     stray
-        About how many sds the noise of minibatches has left each mean from the optimum.
+        How many of its sds a mean may be from the optimum, after a stop on minibatches.
     """
 
     def __init__(
-        self, graph: ModelGraph, forward: Sequence[str], objective: Objective, last: Sweep, loss: float
+        self, graph: ModelGraph, forward: Sequence[str], objective: Objective, last: Sweep, stray: float
     ) -> None:
-        self.stray = float(np.sqrt(2 * loss / max(objective.global_size, 1)))
+        self.stray = stray
         self._graph, self._forward = graph, forward
         self.objective, self.last, self.q = objective, last, last.q
         self.labels = {local.name: local for local in objective.locals if local.label and local.label.explicit}
-
-    def draw_globals(self, size: int, rng: np.random.Generator) -> tuple[State, np.ndarray, np.ndarray]:
-        """Draws of the global latents, of the Gaussian coordinates, and the log density of the latter."""
-        objective, gaussian = self.objective, self.q.gaussian
-        white = rng.standard_normal((objective.basis.size, size))
-        log_density = -np.square(white[:-1]).sum(axis=0) / 2 - gaussian.log_volume
-        coordinates = gaussian.colour(white)
-        state = objective.split(coordinates)
-        for name, part in self.q.marginals.items():
-            state[name] = part.distribution.draw(rng, (size, *objective.graph.shape(name)))
-        return state, coordinates, log_density
 
     def _out_of_order(self, state: State, size: int) -> np.ndarray:
         found = np.zeros(size, dtype=bool)
@@ -59,13 +61,16 @@ class MeanField:
 
     def require_order(self, rng: np.random.Generator) -> None:
         """Raise `NotConjugateError` unless q all but never breaks the order constraints that it was fitted without."""
-        if self.objective.ordered and self._out_of_order(self.draw_globals(_ORDER_DRAWS, rng)[0], _ORDER_DRAWS).any():
+        if (
+            self.objective.ordered
+            and self._out_of_order(draw_globals(self.objective, self.q, _ORDER_DRAWS, rng)[0], _ORDER_DRAWS).any()
+        ):
             raise NotConjugateError(dict.fromkeys(self.objective.ordered, "its order constraint is close to binding"))
 
     def draw(self, size: int, rng: np.random.Generator) -> State:
-        state = self.draw_globals(size, rng)[0]
+        state = draw_globals(self.objective, self.q, size, rng)[0]
         while (wrong := np.flatnonzero(self._out_of_order(state, size))).size:
-            for name, values in self.draw_globals(len(wrong), rng)[0].items():
+            for name, values in draw_globals(self.objective, self.q, len(wrong), rng)[0].items():
                 state[name][wrong] = values
         for name, local in self.labels.items():
             thresholds = np.cumsum(self.probabilities(local), axis=0)[:-1]
@@ -107,7 +112,7 @@ class MeanField:
         totals = objective.padded(objective.fixed) + objective.padded(self.last.totals)
         work = step.work + _SLACK_WORK * sum(len(rows) for _, rows in chosen)
         size = min(size, max(int(_WEIGHT_WORK / work), _FEWEST_WEIGHTS))
-        state, coordinates, log_gaussian = self.draw_globals(size, rng)
+        state, coordinates, log_gaussian = draw_globals(self.objective, self.q, size, rng)
         found = self.last.elbo - self.q.own - log_gaussian
         for part in slices(size, _CACHE_ELEMENTS / (step.work / 3 + 3 * _SLACK_ROWS * len(slacks))):
             points, moments = step.at(coordinates[:, part], select(state, part))
@@ -121,7 +126,5 @@ class MeanField:
     def gaussian_moments(self) -> tuple[State, State]:
         """The mean and the variance of each element of the Gaussian latents."""
         objective, gaussian, step = self.objective, self.q.gaussian, self.q.step
-        matrix, halves = objective.basis.as_matrix(), gaussian.covariance * np.where(step.i == step.j, 1, 2)
-        lower = scipy.sparse.csr_array((halves, (step.i, step.j)), (matrix.shape[1],) * 2)
-        variance = (matrix @ lower * matrix).sum(axis=1)
-        return objective.split(gaussian.mean[:, None]), objective.split_elements(variance[:, None])
+        variance = objective.basis.variances(step.i, step.j, gaussian.covariance[:, None])
+        return objective.split(gaussian.mean[:, None]), objective.layout.split(variance)

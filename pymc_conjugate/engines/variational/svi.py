@@ -6,18 +6,17 @@ that the average holds. When a gradient points back against the last step, noise
 grows. Once it would be half the data, whole passes finish the fit, still a chunk at a time.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from pymc_conjugate.engines.variational.ascent import Climb, Point, all_rows, climb, require_finite, sweep
 from pymc_conjugate.engines.variational.cavi import fit_mean_field, level_gain
 from pymc_conjugate.engines.variational.mean_field import MeanField
-from pymc_conjugate.engines.variational.starts import STARTS, best_start, pilot_rows, sample_rows
+from pymc_conjugate.engines.variational.minibatches import average_of_refits, minibatch
+from pymc_conjugate.engines.variational.starts import STARTS, best_start, pilot_rows
 from pymc_conjugate.graph.model import ModelGraph
-from pymc_conjugate.numerics import slices
-from pymc_conjugate.planning.variational.local import Batch
-from pymc_conjugate.planning.variational.objective import CHUNK_ROWS, Objective
+from pymc_conjugate.planning.variational.objective import Objective
 
 BATCH_SIZE = 2048
 _GROWTH = 1.25
@@ -26,15 +25,8 @@ _GROWTH = 1.25
 _FEW_ROWS = 1_000_000
 _LOSS_PER_ROW = 1e-5
 _AVERAGED_STEPS = 3
-
-
-def _minibatch(objective: Objective, count: int, rng: np.random.Generator) -> Iterator[tuple[Batch, float]]:
-    for local in objective.locals:
-        for part in slices(min(count, local.size), CHUNK_ROWS):
-            # Each chunk samples a run of the data of its own, so nothing as long as the batch is held either.
-            start, stop = (end * local.size // min(count, local.size) for end in (part.start, part.stop))
-            rows = start + sample_rows(stop - start, part.stop - part.start, rng)
-            yield local.batch(rows), (stop - start) / len(rows)
+# Refits take over once the loss is within this factor of what is allowed.
+_NEAR = 10
 
 
 def fit_svi(
@@ -61,7 +53,7 @@ def fit_svi(
         count, held = float(batch_size), float(pilot_rows(objective))
         elbo, losses, read, previous = list[float](), list[float](), 0.0, None
         while 2 * count < size and held < size:
-            last = require_finite(sweep(objective, _minibatch(objective, int(count), rng), point))
+            last = require_finite(sweep(objective, minibatch(objective, int(count), rng), point))
             read += count
             elbo.append(elbo[-1] + (last.elbo - elbo[-1]) * count / read if elbo else last.elbo)
             on_step(elbo[-1])
@@ -74,9 +66,14 @@ def fit_svi(
                 if gradient[: len(moved)] @ moved <= 0:
                     count *= _GROWTH
             loss = float(np.mean(losses[-_AVERAGED_STEPS:])) if len(losses) >= _AVERAGED_STEPS else np.inf
-            is_quiet = rate == 0.5 and loss < allowed and read >= min(size / 2, _FEW_ROWS)
-            if is_quiet or len(elbo) == max_iter:
-                return Climb(last._replace(elbo=elbo[-1]), elbo, is_quiet, loss)
+            if len(elbo) == max_iter:
+                return Climb(last._replace(elbo=elbo[-1]), elbo, False)
+            if rate == 0.5 and loss < _NEAR * allowed:
+                # At this rate the average is as steady as three batches, and the loss falls as one over the rows.
+                rows = max(3 * count * loss / allowed, min(size / 2, _FEW_ROWS))
+                if rows < size and (found := average_of_refits(objective, point, rows, rng)):
+                    return found._replace(elbo=elbo + found.elbo)
+                break
             previous = last.q.statistics, rate * gradient, rate
             point = Point(objective.padded(point.totals) + rate * gradient, last.q.moments)
         left, gain = max_iter - len(elbo), level_gain(objective)

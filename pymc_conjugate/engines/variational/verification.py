@@ -4,7 +4,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pymc_conjugate.engines.variational.mean_field import MeanField
+from pymc_conjugate.engines.variational.mean_field import MeanField, draw_globals
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph import distributions
 from pymc_conjugate.graph.density import joint_density, log_density
@@ -31,7 +31,7 @@ def verify(fitted: MeanField, rng: np.random.Generator) -> None:
     objective, last = fitted.objective, fitted.last
     if last.noise > MOST_NOISE + 1e-13 * abs(last.elbo):
         raise NotConjugateError("rounding spoils the coordinate updates, as it does when columns are collinear")
-    state, coordinates, _ = fitted.draw_globals(2, rng)
+    state, coordinates, _ = draw_globals(objective, last.q, 2, rng)
     batches = [local.batch(np.arange(min(local.size, _CHECKED_ROWS))) for local in objective.locals]
     points, _ = objective.step.at(coordinates, state)
     fixed = objective.padded(objective.fixed)

@@ -11,6 +11,7 @@ import numpy as np
 import pytensor.tensor as pt
 
 from pymc_conjugate.families.row_forms import Form, Gathered, Squares
+from pymc_conjugate.families.shared_columns import SharedColumns
 from pymc_conjugate.graph.inverse_links import linear_predictor
 from pymc_conjugate.graph.links import chosen_probability
 from pymc_conjugate.graph.mixtures import Component, Label
@@ -22,11 +23,15 @@ from pymc_conjugate.planning.variational.sites import Site, Sites, constant
 _MOST_SEPARATE = 16
 
 
-class Batch(Protocol):
-    """Some rows of a local variable."""
+class Summand(Protocol):
+    """A part of the ELBO that a sweep updates."""
 
     def update(self, statistics: np.ndarray, totals: np.ndarray, scale: float) -> float:
         """Add `scale` times the rows' coefficients of the statistics to `totals`. Returns their part of the ELBO."""
+
+
+class Batch(Summand, Protocol):
+    """Some rows of a local variable."""
 
     def start(self, totals: np.ndarray, scale: float) -> None:
         """Add the coefficients under a factor that knows nothing of the global ones."""
@@ -53,34 +58,39 @@ def add_forms(forms: Sequence[Form], weights: np.ndarray, totals: np.ndarray, sc
         np.add.at(totals, form.ids, scale * form.summed(weights))
 
 
+def _exponentiate(odds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Turn log odds into odds in place. Returns their sums, and the log normaliser of all labels together."""
+    top = odds.max(axis=0)
+    odds -= top
+    sums = np.exp(odds, out=odds).sum(axis=0)
+    return sums, top.sum(axis=-1) + np.log(sums).sum(axis=-1)
+
+
 class LabelBatch:
     """Labels, with the forms of their log odds for each value."""
 
     def __init__(self, count: int, forms: list[list[Form]]) -> None:
-        self._count, self._forms = count, forms
+        self._shape, self._shared = (len(forms), count), SharedColumns(count, forms)
 
     def log_odds(self, statistics: np.ndarray) -> np.ndarray:
         """The expected log density of each label with its rows, as (value, ..., label)."""
-        found = np.empty((len(self._forms), *statistics.shape[:-1], self._count))
-        for odds, forms in zip(found, self._forms, strict=True):
-            *smaller, largest = sorted((form.rows(statistics) for form in forms), key=np.size)
-            np.add(largest, sum(smaller), out=odds)
+        found = self._shared.rows(statistics)
+        for value, form in self._shared.others:
+            found[value] += form.rows(statistics)
         return found
 
     def responsibilities(self, statistics: np.ndarray) -> tuple[np.ndarray, float]:
         """The labels' probabilities as (value, label), and their part of the ELBO."""
         odds = self.log_odds(statistics)
-        top = odds.max(axis=0)
-        odds -= top
-        np.exp(odds, out=odds)
-        sums = odds.sum(axis=0)
+        sums, value = _exponentiate(odds)
         odds /= sums
-        return odds, float(top.sum() + np.log(sums).sum())
+        return odds, float(value)
 
     def add(self, responsibilities: np.ndarray, totals: np.ndarray, scale: float) -> None:
         """Add the coefficients of the statistics under these probabilities."""
-        for forms, weights in zip(self._forms, responsibilities, strict=True):
-            add_forms(forms, weights, totals, scale)
+        self._shared.add(responsibilities, totals, scale)
+        for value, form in self._shared.others:
+            add_forms([form], responsibilities[value], totals, scale)
 
     def update(self, statistics: np.ndarray, totals: np.ndarray, scale: float) -> float:
         responsibilities, value = self.responsibilities(statistics)
@@ -88,7 +98,7 @@ class LabelBatch:
         return scale * value
 
     def start(self, totals: np.ndarray, scale: float) -> None:
-        self.add(np.full((len(self._forms), self._count), 1 / len(self._forms)), totals, scale)
+        self.add(np.full(self._shape, 1 / self._shape[0]), totals, scale)
 
     def slack(self, statistics: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         responsibilities, _ = self.responsibilities(statistics)
@@ -96,7 +106,8 @@ class LabelBatch:
 
         def at(points: np.ndarray) -> np.ndarray:
             odds = self.log_odds(points)
-            return logsumexp(odds, axis=0).sum(axis=-1) - np.einsum("kbn,kn->b", odds, responsibilities) - entropy
+            bound = (odds @ responsibilities[..., None]).sum(axis=(0, 2)) + entropy
+            return _exponentiate(odds)[1] - bound
 
         return at
 

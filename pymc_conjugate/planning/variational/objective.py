@@ -177,11 +177,4 @@ class Objective:
 
     def split(self, coordinates: np.ndarray) -> State:
         """The Gaussian latents, from coordinates as (coordinate, batch)."""
-        return self.split_elements(self.basis.elements(coordinates))
-
-    def split_elements(self, elements: np.ndarray) -> State:
-        """The Gaussian latents, from the layout's elements as (element, batch)."""
-        shapes = self.layout.shapes
-        return {
-            name: elements[part].T.reshape(elements.shape[1], *shapes[name]) for name, part in self.layout.parts.items()
-        }
+        return self.layout.split(self.basis.elements(coordinates))

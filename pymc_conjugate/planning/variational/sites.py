@@ -16,10 +16,10 @@ from pymc_conjugate.families.gamma import RATE_CHILDREN
 from pymc_conjugate.families.row_forms import Form, Matrix, Picked, Squares, Sums
 from pymc_conjugate.graph.density import log_density
 from pymc_conjugate.graph.design import Layout, Terms
-from pymc_conjugate.graph.features import reader
+from pymc_conjugate.graph.features import element_map, reader
 from pymc_conjugate.graph.links import chosen_probability
 from pymc_conjugate.graph.model import Factor, ModelGraph
-from pymc_conjugate.graph.monomials import Base, OpenDesign, precision_behind
+from pymc_conjugate.graph.monomials import Base, OpenDesign, data_less_mean, precision_behind
 from pymc_conjugate.graph.residuals import Residual, residuals, zero_sum_axes
 from pymc_conjugate.numerics import LOG_2PI, compact, distinct_rows
 from pymc_conjugate.planning.basis import Basis
@@ -48,6 +48,10 @@ def _distinct(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct features and each row's place among them, which is left out if they are all one."""
     features = np.atleast_1d(features)
     return (features[:1], _ONE) if features.min() == features.max() else compact(features)
+
+
+def _elements(rows: np.ndarray, width: int) -> np.ndarray:
+    return rows if width == 1 else (rows[:, None] * width + np.arange(width)).ravel()
 
 
 def _picked(number: Callable[[np.ndarray], np.ndarray], feature: np.ndarray, coefficient: np.ndarray | float) -> Picked:
@@ -119,19 +123,56 @@ class Sites:
         """Reads an affine expression, given rows, a scale and a group for each. A row spans `width` elements."""
         design = OpenDesign(self.graph.expressions, deviation, shape, self.layout, self.statistics.features)
         self.statistics.features.table()
+        around_one_mean = self._around_one_mean(deviation, shape, width)
 
         def read(rows: np.ndarray, scale: np.ndarray | None = None, group: np.ndarray = _ONE) -> Columns:
-            terms: Terms = design.pull(rows if width == 1 else (rows[:, None] * width + np.arange(width)).ravel())
-            if self.basis.matrix is not None:
-                terms = terms.through(self.basis.matrix)
-            row, position = np.divmod(terms.row, width) if width > 1 else (terms.row, _ONE)
             groups, group = _distinct(group)
+            if len(groups) == 1 and around_one_mean and (found := around_one_mean(rows, scale, groups)):
+                return found
+            terms = self._in_basis(design.pull(_elements(rows, width)))
+            row, position = np.divmod(terms.row, width) if width > 1 else (terms.row, _ONE)
             fields = [terms.element, terms.feature, group[row] if len(groups) > 1 else _ONE, position]
             first, column = distinct_rows(terms.element, *(field for field in fields[1:] if field.any()))
             coordinate, feature, group, position = (np.broadcast_to(field, row.shape)[first] for field in fields)
             value = terms.coefficient if scale is None else terms.coefficient * (scale[row] if scale.ndim else scale)
-            matrix = Matrix(len(rows), row, column, value, may_be_dense=len(groups) == 1)
+            matrix = Matrix.of(len(rows), row, column, value, may_be_dense=len(groups) == 1)
             return Columns(matrix, coordinate, feature, groups[group], position)
+
+        return read
+
+    def _in_basis(self, terms: Terms) -> Terms:
+        return terms if self.basis.matrix is None else terms.through(self.basis.matrix)
+
+    def _around_one_mean(
+        self, deviation: Variable, shape: tuple[int, ...], width: int
+    ) -> Callable[..., Columns | None] | None:
+        """Reads rows that are data less one mean, as a component's are, with no work for each term. None for others."""
+        expressions, statistics = self.graph.expressions, self.statistics
+        if (sides := data_less_mean(expressions, deviation)) is None:
+            return None
+        data, design = (
+            self.data(sides[0], shape),
+            OpenDesign(expressions, sides[1], shape, self.layout, statistics.features),
+        )
+        statistics.features.table()
+        outer = slice(-1 if width > 1 else None)
+        mean_of = element_map(expressions.shape(sides[1])[outer], shape[outer])
+        ones = Terms(np.arange(width), np.full(width, statistics.constant), _ONE.repeat(width), np.zeros(width))
+
+        def read(rows: np.ndarray, scale: np.ndarray | None, group: np.ndarray) -> Columns | None:
+            if not len(rows) or np.ptp(mean_of(rows)):
+                return None
+            terms = Terms.joined([ones, self._in_basis(design.pull(_elements(rows[:1], width)))])
+            first, column = distinct_rows(terms.element, terms.feature, terms.row)
+            dense = np.repeat(-np.bincount(column, terms.coefficient)[:, None], len(rows), axis=1)
+            for place, values in zip(column, data(_elements(rows, width)).reshape(-1, width).T, strict=False):
+                dense[place] += values
+            if scale is not None:
+                dense *= scale
+            position, coordinate, feature, _ = terms.take(first)
+            return Columns(
+                Matrix(np.arange(len(first)), dense), coordinate, feature, group.repeat(len(first)), position
+            )
 
         return read
 
