@@ -36,3 +36,8 @@ def element_names(name: str, coords: Sequence[Iterable[object]]) -> Iterator[str
     """
     for labels in product(*coords):
         yield f"{name}[{', '.join(map(str, labels))}]" if labels else name
+
+
+def listed(names: list[str], most: int = 6) -> str:
+    """Names for a message, cut short if there are many."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

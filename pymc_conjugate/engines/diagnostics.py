@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pymc_conjugate.planning.route import listed
+from pymc_conjugate.text import listed
 
 _MOST_COLUMNS = 64
 _ADVICE = "See https://arxiv.org/abs/1903.08008 for details."

@@ -10,7 +10,7 @@ from pymc.step_methods.compound import Competence
 from xarray import DataArray, DataTree
 
 from pymc_conjugate.errors import NotConjugateError
-from pymc_conjugate.planning.route import listed
+from pymc_conjugate.text import listed
 
 NUTS_KEYWORDS = frozenset(
     {"nuts", "target_accept", "max_treedepth", "early_max_treedepth", "step_scale", "Emax", "nuts_sampler"}

@@ -20,7 +20,7 @@ from pymc_conjugate.graph.model import Factor, ModelGraph
 type Incidence = scipy.sparse.csr_array
 """A matrix whose entry (i, j) is set if flat element i of an expression may read flat element j of a latent."""
 
-_REDUCTIONS = frozenset({"Sum", "Prod", "Max", "Min", "All", "Any", "Argmax"})
+_REDUCTIONS = ops.REDUCTIONS | {"Argmax"}
 _ALONG_AXES = frozenset({"Softmax", "LogSoftmax"})
 # Past this many elements read by the average row, little is gained by telling which they are.
 _MOST_PER_ROW = 24

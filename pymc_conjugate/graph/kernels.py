@@ -124,7 +124,8 @@ def _increment(entries: Any, batched: Sequence[bool], x: np.ndarray, y: np.ndarr
     x, y = (value if flag else value[None] for value, flag in zip((x, y), batched, strict=False))
     found = np.repeat(x, max(len(x), len(y)) // len(x), axis=0)
     targets = np.asarray(ops.number_elements([x.shape[1:]])[0][indices_from_subtensor(indices, entries)])
-    np.add.at(found.reshape(len(found), -1), (slice(None), targets), aligned(y, targets.ndim))
+    places: Any = (slice(None), targets)
+    np.add.at(found.reshape(len(found), -1), places, aligned(y, targets.ndim))
     return found
 
 

@@ -42,14 +42,14 @@ _WORDS = {
 
 def core_op(node: Apply) -> Any:
     """The Op inside an elementwise or blockwise wrapper, or the node's own."""
-    return getattr(node.op, _wrapped_attribute(type(node.op)), node.op)
+    return getattr(node.op, _wrapped_attribute(node.op.__class__), node.op)
 
 
 def op_name(var: Variable) -> str:
     """The class name of the Op that computes `var`. Users' Ops get their full path, so none is taken for PyTensor's."""
     if var.owner is None:
         return ""
-    return _name(type(core_op(var.owner)), type(var.owner.op))
+    return _name(core_op(var.owner).__class__, var.owner.op.__class__)
 
 
 @cache
@@ -76,12 +76,12 @@ def describe(var: Variable) -> str:
 
 def is_elementwise(var: Variable) -> bool:
     """Whether `var` is a scalar function of its broadcast inputs."""
-    return var.owner is not None and _wrapped_attribute(type(var.owner.op)) == "scalar_op"
+    return var.owner is not None and _wrapped_attribute(var.owner.op.__class__) == "scalar_op"
 
 
 def is_random(var: Variable) -> bool:
     """Whether `var` is the output of a distribution."""
-    return var.owner is not None and _is_distribution(type(var.owner.op))
+    return var.owner is not None and _is_distribution(var.owner.op.__class__)
 
 
 @cache

@@ -8,8 +8,9 @@ from pymc_conjugate.errors import BadInputError, NotConjugateError
 from pymc_conjugate.graph.density import joint_density
 from pymc_conjugate.planning.blocks import Conditional
 from pymc_conjugate.planning.marginal import Marginal
-from pymc_conjugate.planning.route import Route, listed
+from pymc_conjugate.planning.route import Route
 from pymc_conjugate.planning.structure import Structure
+from pymc_conjugate.text import listed
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -9,8 +9,9 @@ from pymc_conjugate.graph.density import Unconstrained
 from pymc_conjugate.numerics import State, select
 from pymc_conjugate.planning.marginal import Marginal
 from pymc_conjugate.planning.nuts_cost import BESIDE_COLLAPSED, too_dear, why_nuts_loses
-from pymc_conjugate.planning.route import Route, listed
+from pymc_conjugate.planning.route import Route
 from pymc_conjugate.planning.structure import Structure
+from pymc_conjugate.text import listed
 
 MOST_HYPERPARAMETERS = 20
 """With more unconstrained numbers than this, an independence proposal seldom fits."""

@@ -7,8 +7,9 @@ import numpy as np
 
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.planning.blocks import Candidate
-from pymc_conjugate.planning.route import Route, listed
+from pymc_conjugate.planning.route import Route
 from pymc_conjugate.planning.structure import Structure
+from pymc_conjugate.text import listed
 
 if TYPE_CHECKING:
     from pymc_conjugate.planning.finite.network import Network, NetworkConditional

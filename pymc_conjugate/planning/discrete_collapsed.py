@@ -9,8 +9,8 @@ from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.density import Unconstrained
 from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS, Collapsed, valid_state
 from pymc_conjugate.planning.discrete import finite_latents, require_affordable, treatments
-from pymc_conjugate.planning.route import listed
 from pymc_conjugate.planning.structure import Structure
+from pymc_conjugate.text import listed
 
 if TYPE_CHECKING:
     from pymc_conjugate.planning.finite.network import Network

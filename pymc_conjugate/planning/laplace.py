@@ -18,8 +18,9 @@ from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS, valid_state
 from pymc_conjugate.planning.gaussian_sets import GaussianSets
 from pymc_conjugate.planning.marginal import Marginal
 from pymc_conjugate.planning.nuts_cost import BESIDE_LAPLACE, too_dear
-from pymc_conjugate.planning.route import Route, listed
+from pymc_conjugate.planning.route import Route
 from pymc_conjugate.planning.structure import Structure
+from pymc_conjugate.text import listed
 
 if TYPE_CHECKING:
     from pymc_conjugate.planning.glm.sites import SiteBlock

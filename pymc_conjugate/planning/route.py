@@ -27,8 +27,3 @@ class Route:
     summary: str
     treatments: dict[str, str]
     reasons: dict[str, str]
-
-
-def listed(names: list[str], most: int = 6) -> str:
-    """Names for a message, cut short if there are many."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

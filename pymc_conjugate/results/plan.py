@@ -5,8 +5,7 @@ import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pymc_conjugate.planning.route import listed
-from pymc_conjugate.text import printable
+from pymc_conjugate.text import listed, printable
 
 _HEADER = ("variable", "treatment", "Markov blanket", "why not a closed form")
 _WIDTHS = (24, 26, 22, 42)

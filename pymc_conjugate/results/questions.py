@@ -17,10 +17,10 @@ from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.new_data import observed_factors, unobserved, with_data, with_trials
 from pymc_conjugate.graph.program import Program
 from pymc_conjugate.planning.planner import Planner
-from pymc_conjugate.planning.route import listed
 from pymc_conjugate.planning.validation import validate
 from pymc_conjugate.results.exact_answers import Parameters
 from pymc_conjugate.results.prior_distributions import known_distribution
+from pymc_conjugate.text import listed
 
 
 @contextmanager

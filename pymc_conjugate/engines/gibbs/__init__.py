@@ -16,9 +16,9 @@ from pymc_conjugate.engines.options import Draws, Options
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import State, batch_size
 from pymc_conjugate.planning.gibbs import Gibbs
-from pymc_conjugate.planning.route import listed
 from pymc_conjugate.planning.updates.relabelling import Relabelling
 from pymc_conjugate.planning.updates.sweep import Sweep
+from pymc_conjugate.text import listed
 
 # Thinning aims at this autocorrelation time between kept draws.
 _TIME_BETWEEN_DRAWS = 4.0

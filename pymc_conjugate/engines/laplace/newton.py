@@ -6,7 +6,7 @@ from pymc_conjugate.errors import BadInputError
 from pymc_conjugate.numerics import State
 from pymc_conjugate.planning.glm.sites import SiteConditional
 from pymc_conjugate.planning.laplace import Laplace
-from pymc_conjugate.planning.route import listed
+from pymc_conjugate.text import listed
 
 _MOST_STEPS = 60
 _SPREAD_DRAWS = 48

@@ -7,7 +7,7 @@ import numpy as np
 from pymc_conjugate.errors import BadInputError
 from pymc_conjugate.families.junction import Calibration
 from pymc_conjugate.planning.finite.network import Network
-from pymc_conjugate.planning.route import listed
+from pymc_conjugate.text import listed
 
 
 def impossible(network: Network) -> BadInputError:

@@ -51,6 +51,6 @@ class SummedMarginal(Marginal):
         """Make the Gaussian blocks accurate near the state. Returns whether anything changed."""
         return self.network.recentre(state)
 
-    def verify(self, state: State, rng: np.random.Generator) -> None:
+    def verify(self, state: State, rng: np.random.Generator, known: Sequence[Conditional] = ()) -> None:
         """Raise `NotConjugateError` unless the network agrees with the model's own density at the state."""
         self.network.verify(state, rng)

@@ -5,19 +5,18 @@ import numpy as np
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS
 from pymc_conjugate.planning.gibbs import Gibbs
-from pymc_conjugate.planning.route import listed
+from pymc_conjugate.planning.nuts_cost import BESIDE_GIBBS, too_dear
 from pymc_conjugate.planning.structure import Structure
 from pymc_conjugate.planning.updates.enumeration import Enumeration
 from pymc_conjugate.planning.updates.imputation import Imputation
 from pymc_conjugate.planning.updates.slices import ElementSlice, JointSlice
 from pymc_conjugate.planning.updates.sweep import Sweep
+from pymc_conjugate.text import listed
 
 # Densities that the continuous latents may need one after another: to beat NUTS, and before NUTS should move them.
 _FEW_EVALUATIONS, _MOST_EVALUATIONS = 6, 16
 # PyMC's own steps also try discrete elements one by one, but compiled.
 _MOST_DISCRETE_EVALUATIONS = 100
-# In array elements: what NUTS spends, compiling included, for as much progress as one chain makes in a sweep.
-_NUTS_WORK, _NUTS_WORK_PER_ROW = 2_000_000, 600
 
 
 def route_for(structure: Structure, *, forced: bool) -> Gibbs:
@@ -81,17 +80,17 @@ def _require_gain(sweep: Sweep, sliced: list[str], evaluations: int, is_smooth: 
     state = sweep(sweep.starts(1, 0.1, rng, {}), rng, sweep.auxiliary)
     with np.errstate(all="ignore"):
         work = sum(update.work(state) for update in sweep.late)
-    if work > _NUTS_WORK + _NUTS_WORK_PER_ROW * sweep.rows:
-        raise NotConjugateError(f"each sweep would cost about {work:.0e} operations, more than NUTS needs")
+    if work > BESIDE_GIBBS.budget(sweep.rows):
+        raise too_dear(work, "sweep")
 
 
 def _summary(sweep: Sweep, drawn: list[str], sliced: list[str], jumps: bool) -> str:
     hidden = [label.sources[0].name for label in sweep.labels.values() if not label.explicit]
     hidden += [found.source.name for found in sweep.rewriting.augmentations]
     clauses = [
-        f"augmenting {listed(hidden)}" * bool(hidden),
-        f"drawing {listed(drawn)} from conditionals" * bool(drawn),
-        f"slicing {listed(sliced)}" * bool(sliced),
-        "then jumping jointly" * jumps,
+        f"augmenting {listed(hidden)}" if hidden else "",
+        f"drawing {listed(drawn)} from conditionals" if drawn else "",
+        f"slicing {listed(sliced)}" if sliced else "",
+        "then jumping jointly" if jumps else "",
     ]
     return "; ".join(filter(None, clauses))

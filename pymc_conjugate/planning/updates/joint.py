@@ -9,8 +9,8 @@ from pymc_conjugate.graph.density import Total, joint_density
 from pymc_conjugate.graph.expressions import union
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.numerics import State
-from pymc_conjugate.planning.route import listed
 from pymc_conjugate.planning.updates.exact import ConjugateUpdate
+from pymc_conjugate.text import listed
 
 
 class JointDensity:

@@ -86,7 +86,7 @@ class Sweep:
     @cached_property
     def rows(self) -> int:
         """The rows of all factors."""
-        return sum(int(np.prod(self.graph.rows(factor))) for factor in self.graph.factors.values())
+        return self.graph.row_count(*self.graph.factors.values())
 
     @cached_property
     def summed(self) -> SummedDensity:
@@ -126,7 +126,7 @@ class Sweep:
         graph, mask, own = self._augmented, self._expressions.mask, self._expressions.bits(candidate.names)
         tied = 0
         for factor in candidate.factors:
-            rows = np.prod(graph.rows(factor))
+            rows = graph.row_count(factor)
             if mask(factor.value) & own and rows > 2:
                 tied |= graph.mask(factor)
             elif candidate.family == "Gaussian":
