@@ -1,0 +1,73 @@
+"""The layers that docs/architecture.md describes."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / "pymc_conjugate"
+SHARED = {"errors", "numerics", "text"}
+LAYERS = ["shared", "families", "graph", "planning", "engines", "results", "top level"]
+
+
+def layer_of(module):
+    first = module.removeprefix("pymc_conjugate").removeprefix(".").partition(".")[0]
+    return "shared" if first in SHARED else first if first in LAYERS else "top level"
+
+
+def imported(source):
+    """The full name of everything that a module imports, lazily or for annotations too."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "a relative import would hide its layer"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def own_imports(source):
+    return [name for name in imported(source) if name.partition(".")[0] == "pymc_conjugate"]
+
+
+def upward(module, source):
+    rank = LAYERS.index(layer_of(module))
+    return [name for name in own_imports(source) if LAYERS.index(layer_of(name)) > rank]
+
+
+@pytest.fixture(scope="module")
+def sources():
+    found = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    assert {layer_of(module) for module in found} == set(LAYERS)
+    return {module: path.read_text(encoding="utf-8") for module, path in found.items()}
+
+
+def test_no_module_imports_a_higher_layer(sources):
+    assert [(module, name) for module, source in sources.items() for name in upward(module, source)] == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from pymc_conjugate.engines.options import Options",
+        "from pymc_conjugate import engines",
+        "import pymc_conjugate as pmc",
+        "def lazy():\n    from pymc_conjugate.sampling import sample",
+    ],
+)
+def test_an_import_of_a_higher_layer_is_seen(source):
+    assert upward("pymc_conjugate.planning.planner", source)
+
+
+def test_the_lowest_layers_know_arrays_alone(sources):
+    lowest = {module: source for module, source in sources.items() if layer_of(module) in {"shared", "families"}}
+    found = [(module, name) for module, source in lowest.items() for name in imported(source)]
+    assert [(module, name) for module, name in found if name.partition(".")[0] in {"pymc", "pytensor"}] == []
+
+
+def test_only_the_graph_layer_asks_for_an_ops_name(sources):
+    assert [module for module, source in sources.items() if "op_name" in source and layer_of(module) != "graph"] == []
+
+
+def test_no_module_imports_anothers_private_name(sources):
+    found = [(module, name) for module, source in sources.items() for name in own_imports(source)]
+    assert [(module, name) for module, name in found if name.rpartition(".")[2].startswith("_")] == []
