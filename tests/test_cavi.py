@@ -246,3 +246,15 @@ def test_a_missing_value_of_a_mixture_keeps_both_humps():
     mu, w = fit.marginal("mu"), np.array([0.4, 0.6])
     mean, second = w @ mu.mean(), w @ (mu.mean() ** 2 + mu.var()) + 0.9**2
     assert_matches(fit.sample(random_seed=1).posterior["y_unobserved"], mean, np.sqrt(second - mean**2))
+
+
+@pytest.mark.parametrize("width", [3, 14])
+def test_far_apart_clusters_get_their_own_means_in_few_or_many_dimensions(width):
+    rng = np.random.default_rng(0)
+    clusters = [rng.normal(centre, size=(300, width)) for centre in (-6, 6)]
+    with pm.Model():
+        mu = pm.Normal("mu", 0, 100, shape=(2, width))
+        parts = [pm.MvNormal.dist(mu[k], tau=pm.Wishart(f"tau{k}", width + 2, np.eye(width))) for k in range(2)]
+        pm.Mixture("y", [0.5, 0.5], parts, observed=np.concatenate(clusters))
+        means = pmc.fit("cavi", random_seed=1, progressbar=False).marginal("mu").mean()
+    assert means[np.argsort(means[:, 0])] == pytest.approx(np.mean(clusters, axis=1), abs=1e-4)

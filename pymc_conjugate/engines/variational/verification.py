@@ -1,5 +1,7 @@
 """Checks the derived statistics against the model's own log density."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
@@ -43,14 +45,14 @@ def verify(fitted: MeanField, rng: np.random.Generator) -> None:
                 (batch.log_odds(point).ravel(), _first_odds(objective.graph, local.label, state).ravel(), np.zeros(1))
             )
         elif isinstance(batch, LabelBatch) and local.label and local.label.explicit:
-            odds = batch.log_odds(point)
+            odds, own_odds = batch.log_odds(point), _label_rows(objective, local)
             for k in rng.permutation(len(odds))[:_CHECKED_VALUES]:
-                pairs.append((odds[k], _label_rows(objective, local, state, k), np.zeros(1)))
+                pairs.append((odds[k], own_odds(state, k), np.zeros(1)))
         else:
             factor = objective.model_graph.factors[local.name.removesuffix("/label")]
             graph = objective.model_graph
             if np.prod(graph.rows(factor)) == local.size:
-                pairs.append((batch.exact(point), _first_rows(graph, factor, state), np.zeros(1)))
+                pairs.append((batch.exact(point), _first_rows(graph, factor)(state), np.zeros(1)))
             else:
                 whole = local.batch(np.arange(local.size)).exact(point).sum()
                 orders = joint_density(objective.graph, [objective.graph.factors[f"{factor.name}/orders"]])({})
@@ -66,23 +68,30 @@ def verify(fitted: MeanField, rng: np.random.Generator) -> None:
             raise NotConjugateError(dict.fromkeys(names, "the model's density is not finite everywhere on its support"))
 
 
-def _first_rows(graph: ModelGraph, factor: Factor, state: State, *, whole: bool = False) -> np.ndarray:
+def _first_rows(graph: ModelGraph, factor: Factor, *, whole: bool = False) -> Callable[[State], np.ndarray]:
     term = log_density(graph, factor)
     program = Program(graph.expressions, [term], None if whole else chunkable_rows(graph.expressions.shape(term)))
-    return next(program.chunks(state))[0].ravel()
+    return lambda state: next(program.chunks(state))[0].ravel()
 
 
-def _label_rows(objective: Objective, local: Local, state: State, value: int) -> np.ndarray:
-    """The first labels' log density with their children's rows, when all have one value."""
+def _label_rows(objective: Objective, local: Local) -> Callable[[State, int], np.ndarray]:
+    """Gives the first labels' log density with their children's rows, when all have one value."""
     graph, name = objective.model_graph, local.name
-    state = state | {name: np.broadcast_to(np.int64(value), (1, *graph.shape(name)))}
     owners = {part.factor.name.rpartition("/")[0]: part.owner for part in local.label.components} if local.label else {}
-    found = _first_rows(graph, graph.factors[name], state)
-    for child, owner in owners.items():
-        rows = _first_rows(graph, graph.factors[child], state, whole=owner is not None)
-        rows = rows if owner is None else np.bincount(owner, rows, local.size)
-        found = found[: len(rows)] + rows[: len(found)]
-    return found
+    prior = _first_rows(graph, graph.factors[name])
+    children = [
+        (_first_rows(graph, graph.factors[child], whole=owner is not None), owner) for child, owner in owners.items()
+    ]
+
+    def at(state: State, value: int) -> np.ndarray:
+        state = state | {name: np.broadcast_to(np.int64(value), (1, *graph.shape(name)))}
+        found = prior(state)
+        for read, owner in children:
+            rows = read(state) if owner is None else np.bincount(owner, read(state), local.size)
+            found = found[: len(rows)] + rows[: len(found)]
+        return found
+
+    return at
 
 
 def _can_be_cut(graph: ModelGraph, label: Label) -> bool:
