@@ -1,9 +1,9 @@
 """Runs long vectorised work in batches, on several cores where that pays, with a progress bar if it lasts."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import numpy as np
 from rich.progress import Progress
@@ -43,10 +43,69 @@ def in_batches(
 
     Each slice has its own generator, so the result does not depend on `cores`.
     """
+    found: State = {}
+    with closing(_finished(compute, size, work, rng, cores, progress)) as batches:
+        for result, part in batches:
+            _store(found, size, part, result)
+    return found
+
+
+def along_chains(
+    compute: Callable[[np.ndarray, np.random.Generator], State],
+    shape: tuple[int, int],
+    work: int,
+    rng: np.random.Generator | None = None,
+    *,
+    cores: int = 1,
+    progress: str | None = None,
+) -> State:
+    """Like `in_batches`, over rows that lie chain after chain. On Ctrl-C, the steps that every chain has finished.
+
+    `shape` is (chain, step). All chains advance together, and `compute` is given the numbers of its rows.
+    """
+    chains, size, done = shape[0], shape[0] * shape[1], 0
+    rows = np.arange(size).reshape(shape).T.ravel()
+    found: State = {}
+    try:
+        with closing(
+            _finished(lambda part, rng: compute(rows[part], rng), size, work, rng, cores, progress)
+        ) as batches:
+            for result, part in batches:
+                _store(found, size, rows[part], result)
+                done = part.stop // chains
+    except KeyboardInterrupt:
+        if not done:
+            raise
+    return first_steps(found, chains, done)
+
+
+def first_steps(arrays: State, chains: int, steps: int) -> State:
+    """The start of each chain, in arrays that hold chain after chain."""
+    return {
+        name: x.reshape(chains, len(x) // chains, *x.shape[1:])[:, :steps].reshape(chains * steps, *x.shape[1:])
+        for name, x in arrays.items()
+    }
+
+
+def _store(found: State, size: int, rows: slice | np.ndarray, result: State) -> None:
+    for name, values in result.items():
+        if name not in found:
+            found[name] = np.empty((size, *values.shape[1:]), values.dtype)
+        found[name][rows] = values
+
+
+def _finished(
+    compute: Callable[[slice, np.random.Generator], State],
+    size: int,
+    work: int,
+    rng: np.random.Generator | None,
+    cores: int,
+    progress: str | None,
+) -> Generator[tuple[State, slice], None, None]:
+    """Each batch's result and slice, in order."""
     work = max(work, 1)
     parts = list(slices(size, max(_BATCH_WORK / work, min(8, 16 * _BATCH_WORK / work))))
     generators = rng.spawn(len(parts)) if rng is not None else [None] * len(parts)
-    found: State = {}
     with ExitStack() as stack:
         run: Callable[..., Iterator[State]] = map
         if cores > 1 and len(parts) > 1 and size * work > _THREADED_WORK:
@@ -55,9 +114,4 @@ def in_batches(
             stack.callback(pool.shutdown, cancel_futures=True)
             run = pool.map
         results = with_progress(run(compute, parts, generators), len(parts), progress or "", show=bool(progress))
-        for result, part in zip(results, parts, strict=True):
-            for name, values in result.items():
-                if name not in found:
-                    found[name] = np.empty((size, *values.shape[1:]), values.dtype)
-                found[name][part] = values
-    return found
+        yield from zip(results, parts, strict=True)

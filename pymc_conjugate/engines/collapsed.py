@@ -1,11 +1,11 @@
 """Samples the latents that a collapsed model leaves, then draws its blocks exactly for each kept value."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from pymc_conjugate.engines.batches import in_batches
-from pymc_conjugate.engines.diagnostics import convergence_warnings
+from pymc_conjugate.engines.batches import along_chains
 from pymc_conjugate.engines.exact import draw_wanted
 from pymc_conjugate.engines.independence.chains import Chains, importance_estimate, run_chains, thinning_for
 from pymc_conjugate.engines.independence.proposal import Proposal
@@ -13,7 +13,7 @@ from pymc_conjugate.engines.independence.target import Target
 from pymc_conjugate.engines.options import Draws, Options
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.density import joint_density
-from pymc_conjugate.numerics import State, select
+from pymc_conjugate.numerics import State, batch_size, select
 from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS, Collapsed
 from pymc_conjugate.planning.gaussian import GaussianBlock
 from pymc_conjugate.planning.marginal import Marginal
@@ -31,29 +31,40 @@ def target_of(route: Collapsed, cores: int) -> Target:
 
 def draw_blocks(marginal: Marginal, state: State, work: int, options: Options) -> State:
     """One draw of the wanted blocks for each value of the remaining latents."""
+    blocks = _blocks_so_far(marginal, state, work, options)
+    if blocks and batch_size(blocks) < options.size:
+        raise KeyboardInterrupt
+    return blocks
+
+
+def _blocks_so_far(marginal: Marginal, state: State, work: int, options: Options) -> State:
     blocks = [block for block in marginal.blocks if not set(options.wanted).isdisjoint(block.names)]
 
-    def draw(part: slice, rng: np.random.Generator) -> State:
-        given = select(state, part)
-        return draw_wanted([block.condition(given) for block in blocks], options, rng, part.stop - part.start)
+    def draw(rows: np.ndarray, rng: np.random.Generator) -> State:
+        given = select(state, rows)
+        return draw_wanted([block.condition(given) for block in blocks], options, rng, len(rows))
 
     work += 10 * sum(marginal.graph.size(*block.names) for block in blocks)
     progress = "Drawing the blocks" if options.progressbar else None
-    return in_batches(draw, options.size, work, options.rng, cores=options.cores, progress=progress) if blocks else {}
+    shape = options.chains, options.draws
+    return along_chains(draw, shape, work, options.rng, cores=options.cores, progress=progress) if blocks else {}
 
 
-def _density_with_draws(route: Collapsed, options: Options, drawn: State, points: np.ndarray) -> np.ndarray:
+def _density_with_draws(
+    route: Collapsed, options: Options, drawn: State, points: np.ndarray, chains: int
+) -> np.ndarray:
     """The log density, leaving a draw of the blocks for every point in `drawn`, so that each is factorised once."""
 
-    def compute(part: slice, rng: np.random.Generator) -> State:
-        state, log_jacobian = route.space.constrain(points[part])
+    def compute(rows: np.ndarray, rng: np.random.Generator) -> State:
+        state, log_jacobian = route.space.constrain(points[rows])
         conditionals = route.marginal.condition(state)
         with np.errstate(all="ignore"):
             log_density = route.marginal.log_density(state, conditionals) + log_jacobian
-            return {"": log_density} | draw_wanted(conditionals, options, rng, part.stop - part.start)
+            return {"": log_density} | draw_wanted(conditionals, options, rng, len(rows))
 
     progress = "Sampling" if options.progressbar else None
-    drawn.update(in_batches(compute, len(points), route.work, options.rng, cores=options.cores, progress=progress))
+    shape = chains, len(points) // chains
+    drawn.update(along_chains(compute, shape, route.work, options.rng, cores=options.cores, progress=progress))
     return drawn.pop("")
 
 
@@ -82,7 +93,7 @@ def sample(route: Collapsed, options: Options, target: Target | None = None) -> 
     target, rng = target or target_of(route, options.cores), options.rng
     proposal = target.proposal(target.modes(rng), rng)
     route.marginal.verify(route.space.constrain(proposal.starts(rng, 3))[0], rng)
-    log_density = partial(target.log_density, progress="Sampling" if options.progressbar else None)
+    log_density = partial(target.of_chains, progress="Sampling" if options.progressbar else None)
     drawn: State = {}
     is_gaussian = all(isinstance(block, GaussianBlock) for block in route.marginal.blocks)
     if is_gaussian and route.work > _DEAR_FACTORISATION and thinning_for(proposal) == 1:
@@ -97,13 +108,9 @@ def sample(route: Collapsed, options: Options, target: Target | None = None) -> 
     target.require_smooth(chains.points, chains.log_density)
     _verify_rejections(route, proposal, chains, rng)
     state, _ = route.space.constrain(chains.points)
-    blocks = select(drawn, chains.rows) if drawn else draw_blocks(route.marginal, state, route.work, options)
-    return Draws(
-        state | blocks,
-        chains.stats,
-        {"conjugate_modes": len(proposal.modes), "conjugate_thinning": chains.thinning},
-        convergence_warnings(state, options.chains),
-    )
+    options = replace(options, draws=len(chains.rows) // options.chains)
+    blocks = select(drawn, chains.rows) if drawn else _blocks_so_far(route.marginal, state, route.work, options)
+    return chains.draws(state, blocks, {"conjugate_modes": len(proposal.modes)})
 
 
 def _sample_with_nuts(route: Collapsed, options: Options, proposal: Proposal | None, reason: str) -> Draws:

@@ -4,8 +4,8 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from pymc_conjugate.engines.batches import in_batches
-from pymc_conjugate.engines.diagnostics import convergence_warnings, ess_and_rhat
+from pymc_conjugate.engines.batches import along_chains
+from pymc_conjugate.engines.diagnostics import ess_and_rhat
 from pymc_conjugate.engines.independence.chains import Chains, run_chains
 from pymc_conjugate.engines.independence.modes import Mode, climb
 from pymc_conjugate.engines.independence.proposal import Proposal
@@ -125,14 +125,14 @@ class Jumps(Update):
 
     def _chains(self) -> Chains | None:
         options = self._options
-        log_density = partial(self._target.log_density, progress="Sampling" if options.progressbar else None)
+        log_density = partial(self._target.of_chains, progress="Sampling" if options.progressbar else None)
         # Asking again as if the density were free takes the most steps for each draw.
         for work in (self._work, 0):
             chains = run_chains(log_density, self._proposal, options.chains, options.draws, options.rng, work)
             if chains.flaw():
                 return None
-            points = chains.points.reshape(options.chains, options.draws, -1)
-            if options.draws < 100 or ess_and_rhat(points)[0].min() > options.size / 5:
+            points = chains.points.reshape(options.chains, -1, self._space.size)
+            if points.shape[1] < max(options.draws, 100) or ess_and_rhat(points)[0].min() > options.size / 5:
                 return chains
         return None
 
@@ -144,15 +144,11 @@ class Jumps(Update):
         state, _ = self._space.constrain(chains.points)
         blocks = [block for block in self._sweep.summed.blocks if not set(options.wanted).isdisjoint(block.names)]
 
-        def draw(part: slice, rng: np.random.Generator) -> State:
+        def draw(rows: np.ndarray, rng: np.random.Generator) -> State:
             with np.errstate(all="ignore"):
-                drawn = [block.condition(select(state, part)).draw(rng, part.stop - part.start) for block in blocks]
+                drawn = [block.condition(select(state, rows)).draw(rng, len(rows)) for block in blocks]
             return {name: values for found in drawn for name, values in found.items()}
 
-        labels = in_batches(draw, options.size, self._work, options.rng, cores=options.cores) if blocks else {}
-        return Draws(
-            state | labels,
-            chains.stats,
-            {"conjugate_moves": "jumps", "conjugate_modes": len(self._modes), "conjugate_thinning": chains.thinning},
-            convergence_warnings(state, options.chains),
-        )
+        shape = options.chains, len(chains.rows) // options.chains
+        labels = along_chains(draw, shape, self._work, options.rng, cores=options.cores) if blocks else {}
+        return chains.draws(state, labels, {"conjugate_moves": "jumps", "conjugate_modes": len(self._modes)})

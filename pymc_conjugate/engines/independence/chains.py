@@ -1,14 +1,18 @@
 """Independence Metropolis-Hastings. The proposals do not depend on the chain, so all are evaluated in batches."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_conjugate.engines.batches import first_steps
+from pymc_conjugate.engines.diagnostics import convergence_warnings
 from pymc_conjugate.engines.independence.modes import LogDensity
 from pymc_conjugate.engines.independence.proposal import Proposal, efficiency
+from pymc_conjugate.engines.options import Draws
 from pymc_conjugate.errors import NotConjugateError
-from pymc_conjugate.numerics import State, logsumexp, pareto_k
+from pymc_conjugate.numerics import State, batch_size, logsumexp, pareto_k
 from pymc_conjugate.planning.marginal import SPOILT
 
 _MOST_THINNING = 16
@@ -18,6 +22,9 @@ _HOPELESS = 0.02
 _DEAR_WORK = 8000
 _EVIDENCE_POINTS = 8000
 
+# Takes points that lie chain after chain, and the number of chains. After Ctrl-C it covers only the start of each.
+type ChainDensity = Callable[[np.ndarray, int], np.ndarray]
+
 
 @dataclass(frozen=True)
 class Chains:
@@ -26,7 +33,7 @@ class Chains:
     Attributes
     ----------
     rows
-        Where the kept states were among the points that the density was last given.
+        Where the kept states were among the values that the density last returned.
     proposed
         As (chain, step, dimension).
     """
@@ -44,6 +51,14 @@ class Chains:
     def stats(self) -> State:
         """For `sample_stats`."""
         return {"lp": self.log_density, "accepted": self.accepted, "acceptance_rate": self.acceptance_rate}
+
+    def draws(self, state: State, blocks: State, attrs: dict[str, str | int | float]) -> Draws:
+        """The result, from the kept states and what was drawn for them, which Ctrl-C may have cut short."""
+        chains = len(self.proposed)
+        steps = (batch_size(blocks) if blocks else len(self.rows)) // chains
+        state = first_steps(state, chains, steps)
+        attrs = attrs | {"conjugate_thinning": self.thinning}
+        return Draws(state | blocks, first_steps(self.stats, chains, steps), attrs, convergence_warnings(state, chains))
 
     def flaw(self) -> str | None:
         """Why the chains cannot be trusted, or None."""
@@ -84,7 +99,7 @@ def accept(log_weights: np.ndarray, log_uniforms: np.ndarray) -> np.ndarray:
 
 
 def run_chains(
-    log_density: LogDensity,
+    log_density: ChainDensity,
     proposal: Proposal,
     chains: int,
     draws: int,
@@ -94,10 +109,13 @@ def run_chains(
     """Run chains that start from the proposal's resampled points, and so need no warm-up.
 
     A run whose weights show a flaw becomes warm-up: the proposal learns from it, and the chains start again.
+    Ctrl-C gives shorter chains, unless they are empty or flawed.
     """
     for attempt in range(_MOST_ATTEMPTS):
         thinning = min(thinning_for(proposal, work) + attempt, _MOST_THINNING)
         found = _run(log_density, proposal, (chains, draws, thinning), rng)
+        if len(found.rows) < chains * draws and found.flaw():
+            raise KeyboardInterrupt
         if not found.flaw() or proposal.efficiency < _HOPELESS:
             break
         mixture, points = proposal.mixture, np.concatenate(found.proposed)
@@ -105,13 +123,18 @@ def run_chains(
     return found
 
 
-def _run(log_density: LogDensity, proposal: Proposal, shape: tuple[int, int, int], rng: np.random.Generator) -> Chains:
+def _run(
+    log_density: ChainDensity, proposal: Proposal, shape: tuple[int, int, int], rng: np.random.Generator
+) -> Chains:
     (chains, draws, thinning), mixture = shape, proposal.mixture
     steps = draws * thinning + 1
     points = mixture.draw(rng, chains * steps)
     points[::steps] = proposal.starts(rng, chains)
-    targets = log_density(points)
-    return chains_from(points, targets, (targets - mixture.log_density(points)).reshape(chains, steps), thinning, rng)
+    targets = log_density(points, chains)
+    if (done := len(targets) // chains) <= thinning:
+        raise KeyboardInterrupt
+    points = first_steps({"": points}, chains, done)[""]
+    return chains_from(points, targets, (targets - mixture.log_density(points)).reshape(chains, done), thinning, rng)
 
 
 def chains_from(
@@ -129,7 +152,7 @@ def chains_from(
         points[rows],
         targets[rows],
         (np.diff(kept, axis=1) > 0).ravel(),
-        rates.reshape(-1, thinning).mean(axis=1),
+        rates[:, : (kept.shape[1] - 1) * thinning].reshape(-1, thinning).mean(axis=1),
         points.reshape(chains, steps, -1)[:, 1:],
         log_weights[:, 1:].ravel(),
         thinning,

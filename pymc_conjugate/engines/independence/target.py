@@ -1,12 +1,12 @@
 """Finds the posterior of the few latents that a collapsed model leaves: its modes, then a proposal that covers them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from pymc_conjugate.engines.batches import in_batches
+from pymc_conjugate.engines.batches import along_chains, in_batches
 from pymc_conjugate.engines.independence.modes import Mode, cliffs, find_modes, prior_box
 from pymc_conjugate.engines.independence.proposal import Proposal, fit_proposal
 from pymc_conjugate.errors import BadInputError, NotConjugateError
@@ -43,10 +43,19 @@ class Target:
     recentre: Callable[[State], bool] = lambda _: False
     is_rough: bool = False
 
-    def log_density(self, points: np.ndarray, progress: str | None = None) -> np.ndarray:
+    def log_density(self, points: np.ndarray) -> np.ndarray:
         """The log density at points given as (batch, dimension)."""
-        found = self._evaluate(points, progress)
+        found = self._evaluate(points)
         return np.where(self._jitters(points, found), np.nan, found) if self.is_rough else found
+
+    def of_chains(self, points: np.ndarray, chains: int, progress: str | None = None) -> np.ndarray:
+        """The log density at points that lie chain after chain; on Ctrl-C, at the start of each chain."""
+        single, shape = replace(self, cores=1), (chains, len(points) // chains)
+
+        def compute(rows: np.ndarray, _: object) -> State:
+            return {"": single.log_density(points[rows])}
+
+        return along_chains(compute, shape, self.work, cores=self.cores, progress=progress)[""]
 
     def _jitters(self, points: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Where the last digits of a point move the density, as they do once the log-gammas of huge shapes cancel."""
@@ -61,7 +70,7 @@ class Target:
         if self._jitters(points[highest], values[highest]).any():
             raise NotConjugateError(SPOILT)
 
-    def _evaluate(self, points: np.ndarray, progress: str | None = None) -> np.ndarray:
+    def _evaluate(self, points: np.ndarray) -> np.ndarray:
         def compute(part: slice, _: object) -> State:
             state, log_jacobian = self.space.constrain(points[part])
             with np.errstate(invalid="ignore"):
@@ -69,7 +78,7 @@ class Target:
             # Cutting off absurdly low values keeps later arithmetic from overflowing.
             return {"": np.where(np.isfinite(log_jacobian) & ~(found < -1e200), found, -np.inf)}
 
-        return in_batches(compute, len(points), self.work, cores=self.cores, progress=progress)[""]
+        return in_batches(compute, len(points), self.work, cores=self.cores)[""]
 
     @cached_property
     def box(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

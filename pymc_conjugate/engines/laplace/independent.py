@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from pymc_conjugate.engines.batches import in_batches
-from pymc_conjugate.engines.diagnostics import convergence_warnings
+from pymc_conjugate.engines.batches import along_chains
 from pymc_conjugate.engines.independence.chains import chains_from, log_mean_weight
 from pymc_conjugate.engines.independence.proposal import Proposal, efficiency
 from pymc_conjugate.engines.laplace.whitened import Given, Whitened, log_joint
@@ -67,9 +66,16 @@ def propose(model: Whitened, proposal: Proposal | None, size: int, tries: int, r
 
 
 def _proposals(model: Whitened, proposal: Proposal | None, count: int, tries: int, options: Options) -> State:
-    return in_batches(
-        lambda part, rng: propose(model, proposal, part.stop - part.start, tries, rng),
-        count,
+    found = _proposals_so_far(model, proposal, count, tries, options)
+    if len(found["lp"]) < count:
+        raise KeyboardInterrupt
+    return found
+
+
+def _proposals_so_far(model: Whitened, proposal: Proposal | None, count: int, tries: int, options: Options) -> State:
+    return along_chains(
+        lambda rows, rng: propose(model, proposal, len(rows), tries, rng),
+        (1, count),
         model.given_work + tries * model.block_work,
         options.rng,
         cores=options.cores,
@@ -113,20 +119,32 @@ def _without_nan(log_weights: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(log_weights), -np.inf, log_weights)
 
 
-def _enough_proposals(model: Whitened, proposal: Proposal | None, tries: int, options: Options) -> State | None:
-    """A whole number of proposals for each draw, as many as their own weights call for, after one for each chain."""
+def _enough_proposals(
+    model: Whitened, proposal: Proposal | None, tries: int, options: Options
+) -> tuple[State, int, bool] | None:
+    """As many proposals as their own weights call for, the steps for each draw, and whether Ctrl-C came first."""
     parts: list[State] = []
-    done, thinning = 0, 2 if model.given_work + tries * model.block_work < _CHEAP_WORK else 1
-    while done < thinning:
+    done, thinning, is_cut = 0, 2 if model.given_work + tries * model.block_work < _CHEAP_WORK else 1, False
+    while done < thinning and not is_cut:
         if thinning > _most_thinning(model, tries):
             return None
         count = (thinning - done) * options.size + options.chains * (not done)
-        parts.append(_proposals(model, proposal, count, tries, options))
+        try:
+            parts.append(_proposals_so_far(model, proposal, count, tries, options))
+            is_cut = len(parts[-1]["lp"]) < count
+        except KeyboardInterrupt:
+            if not parts:
+                raise
+            is_cut = True
         log_weights = _without_nan(np.concatenate([part["log_weight"] for part in parts]))
-        if not np.isfinite(log_weights).any():
+        if np.isfinite(log_weights).any():
+            done, thinning = thinning, thinning if is_cut else _needed_thinning(log_weights)
+        elif not is_cut:
             return None
-        done, thinning = thinning, _needed_thinning(log_weights)
-    return {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
+    # The proposals are independent, so any number of them can be dealt out to the chains.
+    total = sum(len(part["lp"]) for part in parts) // options.chains * options.chains
+    found = {name: np.concatenate([part.pop(name) for part in parts])[:total] for name in list(parts[0])}
+    return found, max(done, thinning), is_cut
 
 
 def sample(model: Whitened, proposal: Proposal | None, options: Options) -> Draws | None:
@@ -134,10 +152,11 @@ def sample(model: Whitened, proposal: Proposal | None, options: Options) -> Draw
     pilot = _proposals(model, proposal, _PILOT, 1, options)
     log_weights = _without_nan(pilot["log_weight"])
     tries = _tries(model, log_weights, proposal.efficiency if proposal else 1.0)
-    if not tries or not (found := _enough_proposals(model, proposal, tries, options)):
+    if not tries or not (enough := _enough_proposals(model, proposal, tries, options)):
         return None
-    steps = len(found["lp"]) // options.chains
-    thinning = (steps - 1) // options.draws
+    found, thinning, is_cut = enough
+    if (steps := len(found["lp"]) // options.chains) <= thinning:
+        raise KeyboardInterrupt
     # The chains start from the pilot's resampled points, and so need no warm-up.
     starts = options.rng.choice(_PILOT, options.chains, p=np.exp(log_weights - logsumexp(log_weights)))
     for name in ("points", "lp"):
@@ -146,14 +165,11 @@ def sample(model: Whitened, proposal: Proposal | None, options: Options) -> Draw
     found["log_weight"][::steps] = np.logaddexp(log_weights[starts], others) - math.log(tries)
     chains = chains_from(found["points"], found["lp"], found["log_weight"].reshape(-1, steps), thinning, options.rng)
     if chains.flaw():
+        if is_cut:
+            raise KeyboardInterrupt
         return None
     state = model.state(*np.split(chains.points, [model.space.size], axis=1))
-    return Draws(
-        state,
-        chains.stats,
-        {"conjugate_kernel": "independence", "conjugate_thinning": thinning, "conjugate_tries": tries},
-        convergence_warnings(state, options.chains),
-    )
+    return chains.draws(state, {}, {"conjugate_kernel": "independence", "conjugate_tries": tries})
 
 
 def log_evidence(model: Whitened, proposal: Proposal | None, rng: np.random.Generator) -> tuple[float, float]:
