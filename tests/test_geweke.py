@@ -5,6 +5,7 @@ the joint distribution alone only if the update is right. The simulators here sh
 """
 
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import pymc as pm
@@ -13,14 +14,19 @@ import pytest
 from helpers import build
 from scipy import special, stats
 
+from pymc_conjugate.engines.gibbs.jumps import Jumps
+from pymc_conjugate.engines.options import Options
 from pymc_conjugate.families import auxiliary
 from pymc_conjugate.graph.model import read_model
 from pymc_conjugate.planning.updates import exact, slices
+from pymc_conjugate.planning.updates.imputation import Imputation
+from pymc_conjugate.planning.updates.relabelling import Relabelling
 from pymc_conjugate.planning.updates.sweep import Sweep
 
 CHAINS, ROUNDS, LIMIT = 2000, 10, 4.5
 X = np.array([[1.0, 0.5], [-0.5, 1.0], [1.0, 1.2], [0.3, -1.0]])
 CASES = {}
+imputes = pytest.mark.filterwarnings("ignore:Data in y contains missing", "ignore:invalid value encountered in cast")
 
 
 def case(*kinds):
@@ -163,6 +169,19 @@ def neighbours_and_counts():
     return write, prior, lambda rng, z, count: rng.normal(z[:, 1:] * (1 + z[:, :-1]) + count / 2, 0.6)
 
 
+@case("Enumeration")
+def hidden_chain():
+    def write():
+        z = pm.Bernoulli("z", pm.Beta("p", 2, 3), shape=5)
+        pm.Normal("y", z[1:] * (1 - 2 * z[:-1]), 0.6)
+
+    def prior(rng, n):
+        p = rng.beta(2, 3, n)
+        return {"p": p, "z": rng.binomial(1, p[:, None], (n, 5))}
+
+    return write, prior, lambda rng, z, **_: rng.normal(z[:, 1:] * (1 - 2 * z[:, :-1]), 0.6)
+
+
 @case("TabledUpdate")
 def tabled_network():
     table = np.array([[0.1, 0.5, 0.8], [0.9, 0.3, 0.4]])
@@ -206,10 +225,11 @@ def largest_gap(state, reference):
     return np.max(np.abs(found.mean(axis=0) - wanted.mean(axis=0)) / error)
 
 
-def geweke(name, monkeypatch, *, adapted=True):
+def geweke(name, monkeypatch, *, adapted=True, networks=False):
     """The largest gap in standard errors, and the kinds of update that ran. The data are part of the state."""
     (write, prior, data), rng = CASES[name][0](), np.random.default_rng(1)
-    monkeypatch.setattr(Sweep, "_add_network", lambda *_: False)
+    if not networks:
+        monkeypatch.setattr(Sweep, "_add_network", lambda *_: False)
     monkeypatch.setattr(Sweep, "starts", lambda *_: (one := prior(rng, 1)) | {"y": data(rng, **one)})
     graph = read_model(build(write))
     sweep = Sweep(replace(graph, latents={key: latent for key, latent in graph.latents.items() if key != "y"}))
@@ -221,7 +241,7 @@ def geweke(name, monkeypatch, *, adapted=True):
         state = sweep(latents | {"y": data(rng, **latents)}, rng)
         latents = {key: state[key] for key in latents}
     gap = largest_gap(latents | {"y": state["y"]}, reference | {"y": data(rng, **reference)})
-    return gap, {type(update).__name__ for update in sweep.updates}
+    return gap, {type(x).__name__ for x in (*sweep.updates, *(update.block for update in sweep.finite))}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -233,6 +253,14 @@ def test_updates_keep_the_joint_distribution(name, monkeypatch):
 
 def test_joint_slice_is_right_before_it_adapts(monkeypatch):
     assert geweke("laplace_effects_under_a_scale", monkeypatch, adapted=False)[0] < LIMIT
+
+
+@pytest.mark.parametrize("name", ["tabled_network", "hidden_chain"])
+def test_network_draws_keep_the_joint_distribution(name, monkeypatch):
+    gap, kinds = geweke(name, monkeypatch, networks=True)
+    assert "Network" in kinds
+    assert not kinds & {"Enumeration", "TabledUpdate"}
+    assert gap < LIMIT
 
 
 # These augmentations read the data when they are built, so the chains are columns of one model, rebuilt every round.
@@ -274,6 +302,71 @@ def geweke_on_data(name):
 @pytest.mark.parametrize("name", BUILT_ON_DATA)
 def test_augmentations_of_data_keep_the_joint_distribution(name):
     assert geweke_on_data(name) < LIMIT
+
+
+def geweke_by_dataset(update_for, prior, data):
+    """For updates that are built on the data, of which there are few possible sets: each set has its own update."""
+    rng, update_for = np.random.default_rng(6), cache(update_for)
+    latents, reference = prior(rng, 2 * CHAINS), prior(rng, 10 * CHAINS)
+    for _ in range(ROUNDS):
+        y = data(rng, latents)
+        for dataset in np.unique(y, axis=0):
+            rows = (y == dataset).all(axis=1)
+            for name, values in update_for(*dataset)({key: x[rows] for key, x in latents.items()}, rng).items():
+                latents[name][rows] = values
+    return largest_gap(latents | {"y": y}, reference | {"y": data(rng, reference)})
+
+
+def geweke_of_counts(*, inflated, missing, jumps):
+    """A mixture of two Binomials, or of zero and one, with two rows of which the last may be missing."""
+
+    def update_for(*y):
+        with pm.Model() as model:
+            w, p = pm.Beta("w", 2, 3), pm.Beta("p", [1, 3], [3, 1])
+            observed = np.array([*y, *[np.nan] * missing])
+            if inflated:
+                pm.ZeroInflatedBinomial("y", w, 2, p[1], observed=observed)
+            else:
+                pm.Mixture("y", pt.stack([1 - w, w]), pm.Binomial.dist(2, p), observed=observed)
+        sweep, rng = Sweep(read_model(model)), np.random.default_rng(7)
+        assert any(isinstance(update, Imputation) for update in sweep.updates) == missing
+        if not jumps:
+            return partial(sweep, updates=[x for x in sweep.updates if not isinstance(x, Relabelling)])
+        assert sweep.summed.rest == ["w", "p"]
+        return partial(sweep, updates=[Jumps(sweep, prior(rng, 4), Options(1, 1, rng, ())), *sweep.finite])
+
+    def counts(rng, state):
+        return rng.binomial(2, picked(state["p"] * [not inflated, 1], state[label]))
+
+    def prior(rng, n):
+        w = rng.beta(2, 3, n)
+        state = {"w": w, "p": rng.beta([1, 3], [3, 1], (n, 2)), label: rng.binomial(1, w[:, None], (n, 2))}
+        return state | {"y_unobserved": counts(rng, state)[:, 1:]} if missing else state
+
+    label = "y_observed/label" if missing else "y/label"
+    return geweke_by_dataset(update_for, prior, lambda rng, state: counts(rng, state)[:, : 2 - missing])
+
+
+def test_jumps_with_labels_summed_out_keep_the_joint_distribution():
+    assert geweke_of_counts(inflated=False, missing=False, jumps=True) < LIMIT
+
+
+@imputes
+@pytest.mark.parametrize("inflated", [False, True])
+def test_imputation_keeps_the_joint_distribution(inflated):
+    assert geweke_of_counts(inflated=inflated, missing=True, jumps=False) < LIMIT
+
+
+def test_a_planted_loss_of_the_proposals_density_is_caught(monkeypatch):
+    monkeypatch.setattr(Jumps, "_log_weights", lambda self, points: self._target.log_density(points))
+    assert geweke_of_counts(inflated=False, missing=False, jumps=True) > LIMIT
+
+
+@imputes
+def test_planted_stale_labels_are_caught(monkeypatch):
+    draw = Imputation.__call__
+    monkeypatch.setattr(Imputation, "__call__", lambda *arguments: {"y_unobserved": draw(*arguments)["y_unobserved"]})
+    assert geweke_of_counts(inflated=False, missing=True, jumps=False) > LIMIT
 
 
 def test_a_planted_shape_is_caught(monkeypatch):
