@@ -246,3 +246,26 @@ def test_light_tailed_proposals_are_flagged():
     assert pareto_k(0.8 * np.square(points) / 2) == pytest.approx(0.8, abs=0.15)
     assert weights_flaw(0.9 * np.square(points) / 2)
     assert not weights_flaw(-0.2 * np.square(points))
+
+
+@pytest.mark.parametrize("through_kernel", [False, True])
+def test_a_tiny_spread_of_centred_effects_is_accurate_or_refused(through_kernel):
+    y, group = Y[:12] / 8 + 2, np.arange(12) % 3
+    with pm.Model() as model:
+        effect = pm.Normal("effect", pm.Normal("mean", 0, 2), pm.HalfNormal("spread"), shape=3)
+        pm.Normal("y", effect[group], pm.Exponential("noise", 1), observed=y)
+    rng = np.random.default_rng(0)
+    spread, noise = 10 ** rng.uniform(-10, -3, 400), 10 ** rng.uniform(-1.5, 0, 400)
+    if through_kernel:
+        logp = pmc.collapse(model).compile_logp(jacobian=False, mode=PYTHON)
+        points = zip(np.log(spread), np.log(noise), strict=True)
+        found = np.array([logp({"spread_log__": a, "noise_log__": b}) for a, b in points])
+    else:
+        found = Planner(model).route("collapsed").marginal.log_density({"spread": spread, "noise": noise})
+    shared = group[:, None] == group
+    covariances = [4 + a**2 * shared + b**2 * np.eye(12) for a, b in zip(spread, noise, strict=True)]
+    expected = np.array([scipy.stats.multivariate_normal(cov=cov).logpdf(y) for cov in covariances])
+    expected += scipy.stats.halfnorm.logpdf(spread) - noise
+    is_used = np.isfinite(found)
+    assert is_used[spread > 1e-6].all()
+    np.testing.assert_allclose(found[is_used], expected[is_used], atol=0.2)

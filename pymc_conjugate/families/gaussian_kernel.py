@@ -200,6 +200,9 @@ def _integrate(integers: np.ndarray, values: np.ndarray, slopes: np.ndarray) -> 
             slopes[pairs[at + 1]] -= slope * left
             own += slope * left * right
         slopes[pivots[k]] = own
+    # Each entry's error also acts on the squared mean, and a diagonal entry's slope is minus half the second moment.
+    for k in range(size - 1):
+        loss += 2 * abs(slopes[k]) * diagonal[k]
     return -(total + core_total) / 2, EPSILON * (loss + core_loss)
 
 

@@ -25,6 +25,7 @@ from pymc_conjugate.planning.basis import Basis
 _ILL_CONDITIONED = 1e8
 # A direction this much flatter than its column is flat to within the rounding of the data.
 _SINGULAR = 1e-26
+_NEGLIGIBLE_NOISE = 1e-4
 _MOST_ROUNDS = 5
 _MOST_REPLACED = 32
 
@@ -226,7 +227,13 @@ class GaussianConditional:
         """The rounding error to expect in `log_evidence`."""
         diagonal, pivots = self.factorisation.diagonal, self.factorisation.pivots
         with np.errstate(all="ignore"):
-            return EPSILON * (diagonal[-1] + (diagonal[:-1] / pivots[:-1]).sum(axis=0))
+            cancellation = (diagonal[:-1] / pivots[:-1]).sum(axis=0)
+            magnitude = diagonal[-1] + cancellation
+            # Each entry's error also acts on the squared mean, which is solved for only if a bound says it matters.
+            if np.any(EPSILON * cancellation * diagonal[-1] > _NEGLIGIBLE_NOISE):
+                mean = self.factorisation.colour(np.zeros(pivots.shape))
+                magnitude += (diagonal * np.square(mean))[:-1].sum(axis=0)
+            return EPSILON * magnitude
 
     def elements(self, white: np.ndarray, constant: float = 1.0) -> np.ndarray:
         """The layout's elements for standard Normal draws, as (coordinate, batch), which are overwritten."""
