@@ -137,13 +137,11 @@ class Unconstrained:
         for name in expressions.names(expressions.bits(names)):
             latent, shape = graph.latents[name], graph.shape(name)
             if latent.transform is not None:
-                inputs = latent.var.owner.inputs
-                forward = latent.transform.forward(latent.var, *inputs)
+                forward = latent.forward()
                 shape = expressions.shape(forward)
                 free = pt.tensor(dtype=forward.dtype, shape=shape)
                 expressions.add_unknown(self._key(name), free)
-                outputs = [latent.transform.backward(free, *inputs), latent.transform.log_jac_det(free, *inputs)]
-                self._backward[name] = Program(expressions, outputs)
+                self._backward[name] = Program(expressions, latent.backward(free))
                 self._forward[name] = Program(expressions, [forward])
             self._shapes[name] = shape
             self.parts[name] = slice(self.size, self.size + math.prod(shape))

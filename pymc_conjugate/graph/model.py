@@ -77,6 +77,15 @@ class Latent:
         """Whether it takes whole values."""
         return not ops.is_float(self.var)
 
+    def forward(self) -> Variable:
+        """The expression for its unconstrained value. It must have a transform."""
+        return self.transform.forward(self.var, *self.var.owner.inputs)
+
+    def backward(self, free: Variable) -> list[Variable]:
+        """The expressions for its value and for the log Jacobian, given an unconstrained value."""
+        inputs = self.var.owner.inputs
+        return [self.transform.backward(free, *inputs), self.transform.log_jac_det(free, *inputs)]
+
 
 @dataclass(frozen=True, eq=False)
 class ModelGraph:
@@ -123,8 +132,7 @@ class ModelGraph:
         latent = self.latents.get(name)
         if latent is None or not latent.restricted:
             return 0
-        free = latent.transform.forward(latent.var, *latent.var.owner.inputs)
-        return self.expressions.mask(free) & ~self.expressions.bits([name])
+        return self.expressions.mask(latent.forward()) & ~self.expressions.bits([name])
 
     @cached_property
     def _children(self) -> dict[str, list[Factor]]:

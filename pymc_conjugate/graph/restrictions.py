@@ -16,7 +16,7 @@ _ONTO_OPEN_SETS = frozenset({"interval", "log", "logodds", "ordered"})
 
 def support_term(latent: Latent) -> Variable:
     """Zero where the latent's transform allows its value, minus infinity elsewhere."""
-    free = latent.transform.forward(latent.var, *latent.var.owner.inputs)
+    free = latent.forward()
     return pt.switch(pt.lt(abs(free), np.inf), 0.0, -np.inf)
 
 

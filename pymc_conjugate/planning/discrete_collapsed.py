@@ -77,10 +77,8 @@ def plan(structure: Structure, *, forced: bool) -> DiscreteCollapsed:
         )
     for name in reasons:
         latent = graph.latents[name]
-        if latent.transform is not None:
-            free = latent.transform.forward(latent.var, *latent.var.owner.inputs)
-            if bounding := sites.read_by(expressions.mask(free)):
-                raise NotConjugateError(f"the bounds of {name} depend on {bounding[0]}")
+        if latent.transform is not None and (bounding := sites.read_by(expressions.mask(latent.forward()))):
+            raise NotConjugateError(f"the bounds of {name} depend on {bounding[0]}")
     require_cheap(12 * int(sites.sizes.sum()))
     network, rng = Network(graph, names, chosen, graph.factors.values()), np.random.default_rng(0)
     require_affordable(network)

@@ -74,9 +74,8 @@ class ElementSlice(Update):
         graph.expressions.add_unknown(self._key, free)
         forward, backward = latent.var, [free]
         if latent.transform is not None:
-            transform, inputs = latent.transform, latent.var.owner.inputs
-            forward = transform.forward(latent.var, *inputs)
-            backward = [transform.backward(free, *inputs), pt.second(free, transform.log_jac_det(free, *inputs))]
+            value, log_jacobian = latent.backward(free)
+            forward, backward = latent.forward(), [value, pt.second(free, log_jacobian)]
             self._bounds = graph.expressions.names(graph.expressions.mask(*backward) & ~graph.expressions.mask(free))
         self._forward, self._backward = Program(graph.expressions, [forward]), Program(graph.expressions, backward)
 

@@ -59,9 +59,9 @@ class Support:
             raise NotConjugateError({name: f"a {prior.kind} prior has no closed-form update"})
         self._backward = None
         if self.is_scalar and latent.transform is not None:
-            free, inputs = pt.tensor(dtype="float64", shape=self.shape), latent.var.owner.inputs
+            free = pt.tensor(dtype="float64", shape=self.shape)
             expressions.add_unknown(f"{name}/grid", free)
-            outputs = [latent.transform.backward(free, *inputs), latent.transform.log_jac_det(free, *inputs)]
+            outputs = latent.backward(free)
             if expressions.mask(*outputs) != expressions.mask(free):
                 raise NotConjugateError({name: "its bounds depend on another variable"})
             self._backward = Program(expressions, outputs)
