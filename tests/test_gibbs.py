@@ -270,3 +270,13 @@ def test_an_interrupt_returns_the_draws_so_far(monkeypatch):
     part = pmc.sample(**options).posterior["a"].values
     assert 0 < part.shape[1] < 60
     np.testing.assert_array_equal(part, whole[:, : part.shape[1]])
+
+
+@pytest.mark.parametrize(("columns", "method"), [(30, "gibbs"), (60, "pymc")])
+def test_long_robust_regressions_go_to_nuts_once_they_are_wide(columns, method):
+    rng = np.random.default_rng(0)
+    design = rng.normal(size=(12_000, columns))
+    with pm.Model():
+        mean = design @ pm.Normal("beta", shape=columns)
+        pm.StudentT("y", nu=4, mu=mean, sigma=pm.HalfNormal("sigma"), observed=rng.standard_t(4, len(design)))
+        assert pmc.explain().method == method

@@ -25,7 +25,7 @@ class NutsCost(NamedTuple):
 # A step is one evaluation of the marginal density, one factorisation, and one chain's sweep.
 BESIDE_COLLAPSED = NutsCost(4_000_000, 600)
 BESIDE_LAPLACE = NutsCost(1_000_000, 15)
-BESIDE_GIBBS = NutsCost(2_000_000, 600)
+BESIDE_GIBBS = NutsCost(2_000_000, 250)
 
 # What the blocks may cost for each gradient where NUTS runs on the collapsed model. Collapsing always saves compiling
 # and passes over the rows. Where many scales govern the blocks it also saves long trees, and where nearly each element
