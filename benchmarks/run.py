@@ -17,7 +17,7 @@ from pathlib import Path
 
 from measure import MODELS
 
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 60
 GROWTH = [
     ("experiment", {"rows": 1_000_000}, "rows"),
     ("regression", {"rows": 100_000, "predictors": 10}, "rows"),
