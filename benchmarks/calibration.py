@@ -116,7 +116,7 @@ def main():
     parser.add_argument(
         "patterns", nargs="*", default=[""], help="run only the scenarios whose names hold one of these"
     )
-    parser.add_argument("--simulations", type=int, default=500)
+    parser.add_argument("--simulations", type=int, default=250)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--figure", type=Path, default=Path("figures/calibration.png"))
     arguments = parser.parse_args()
