@@ -98,7 +98,8 @@ def test_explicit_labels_match_enumeration(method, monkeypatch):
 
 
 def test_spike_and_slab_matches_enumeration():
-    design = np.column_stack([X, X + 0.3 * RNG.normal(size=30), RNG.normal(size=(30, 3))])
+    rng = np.random.default_rng(1)
+    design = np.column_stack([X, X + 0.3 * rng.normal(size=30), rng.normal(size=(30, 3))])
     with pm.Model() as model:
         included = pm.Bernoulli("included", 0.4, shape=5)
         pm.Normal("y", design @ pm.Normal("beta", 0, pt.switch(included, 1, 0.001)), 1.5, observed=REALS)

@@ -27,6 +27,11 @@ DATA = {
 COV = np.array([[2.0, 0.6], [0.6, 1.0]])
 
 
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order():
+    RNG.bit_generator.state = np.random.default_rng(1).bit_generator.state
+
+
 def groups(d):
     b = pm.Normal("b", shape=d["X"].shape[1])
     u = pm.Normal("u", pm.Normal("m"), 1, shape=3)

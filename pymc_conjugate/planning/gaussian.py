@@ -165,14 +165,18 @@ class GaussianBlock:
             pivots = factorisation.pivots[:, 0]
             loss = diagonal / np.abs(pivots)
             # Only the constant's absolute error matters, and it takes a large one to be worth another pass.
-            loss[-1] = diagonal[-1] if loss[-1] > (100 if EPSILON * diagonal[-1] > 1e-4 else 1e6) else 0
-            which = np.argsort(-loss)[: min(int((loss > _ILL_CONDITIONED).sum()), _MOST_REPLACED)]
-            if not len(which) or not np.isfinite(pivots).all() or attempt == _MOST_ROUNDS:
+            mean = factorisation.colour(np.zeros((size, 1)))[:, 0]
+            cancelled = diagonal @ np.square(mean)
+            is_worth_it = cancelled > abs(pivots[-1]) * (100 if EPSILON * cancelled > 1e-4 else 1e6)
+            loss[-1] = cancelled if is_worth_it else 0
+            if not (loss > _ILL_CONDITIONED).any() or not np.isfinite(pivots).all() or attempt == _MOST_ROUNDS:
                 break
+            # The pass is paid for, so milder cases are mended along with the bad ones.
+            which = np.argsort(-loss)[: min(int((loss > _ILL_CONDITIONED / 1000).sum()), _MOST_REPLACED)]
             which = np.union1d(which, [size - 1])
             white = np.zeros((size, len(which)))
             white[which[:-1], np.arange(len(which) - 1)] = np.sqrt(pivots[which[:-1]])
-            directions = [factorisation.colour(white[:, :-1], 0), factorisation.colour(white[:, -1:])]
+            directions = [factorisation.colour(white[:, :-1], 0), mean[:, None]]
             self.basis.replace(which, np.concatenate(directions, axis=1))
             self.centre = np.nan_to_num(self._evaluate(point)[:, 0], posinf=0, neginf=0)
             self._reduce()
