@@ -122,7 +122,7 @@ def chart(ratios, path):
     bars = axes.barh([name.replace("_", " ") for name in names], [ratios[name] - 1 for name in names], left=1)
     axes.bar_label(bars, [f"{ratios[name]:,.{int(ratios[name] < 10)}f}" for name in names], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.4, 2.5 * max(ratios.values())), ymargin=0.01)
+    axes.set(xscale="log", xlim=(0.2, 2.5 * max(ratios.values())), ymargin=0.01)
     axes.set_xlabel("Effective samples per second, as a multiple of the fastest PyMC sampler's")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

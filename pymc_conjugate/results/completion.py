@@ -40,7 +40,7 @@ def run_route(
     start, graph, idata_kwargs = time.perf_counter(), planner.graph, idata_kwargs or {}
     result = engine_of(route).sample(route, replace(options, wanted=set(options.wanted) - set(planner.forward)))
     # An interrupted engine returns fewer draws.
-    size = batch_size(result.state) if result.state else options.size
+    size = batch_size(arrays) if (arrays := result.state or result.stats) else options.size
     forward = [name for name in planner.forward if name in options.wanted]
     state = draw_forward(graph, forward, result.state, size, options.rng)
 
