@@ -40,12 +40,14 @@ def draw_forward(graph: ModelGraph, names: Sequence[str], state: State, size: in
         prior = graph.factors[name]
         if prior.kind in distributions.SAMPLERS:
             values = Program(graph.expressions, list(prior.params.values()))(state)
-            params = [aligned(value, len(shape)) for value in values]
+            params = [aligned(np.array(value), len(shape)) for value in values]
             state[name] = distributions.SAMPLERS[prior.kind](rng, *params, (size, *shape))
             continue
         op, batch = rv.owner.op, shape[: len(shape) - distributions.event_ndim(rv)]
         values = Program(graph.expressions, op.dist_params(rv.owner))(state)
-        params = [aligned(value, len(batch) + core) for value, core in zip(values, op.ndims_params, strict=True)]
+        params = [
+            aligned(np.array(value), len(batch) + core) for value, core in zip(values, op.ndims_params, strict=True)
+        ]
         dtype = rv.dtype if graph.latents[name].discrete else float
         try:
             state[name] = np.asarray(op.rng_fn(rng, *params, (size, *batch)), dtype=dtype)
