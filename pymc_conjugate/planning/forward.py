@@ -37,20 +37,17 @@ def draw_forward(graph: ModelGraph, names: Sequence[str], state: State, size: in
         if family_of(graph, name):
             state[name] = Prior(graph, name)(state).draw(rng, (size, *shape))
             continue
-        prior = graph.factors[name]
+        prior, batch = graph.factors[name], shape[: len(shape) - distributions.event_ndim(rv)]
         if prior.kind in distributions.SAMPLERS:
-            values = Program(graph.expressions, list(prior.params.values()))(state)
-            params = [aligned(np.array(value), len(shape)) for value in values]
-            state[name] = distributions.SAMPLERS[prior.kind](rng, *params, (size, *shape))
-            continue
-        op, batch = rv.owner.op, shape[: len(shape) - distributions.event_ndim(rv)]
-        values = Program(graph.expressions, op.dist_params(rv.owner))(state)
-        params = [
-            aligned(np.array(value), len(batch) + core) for value, core in zip(values, op.ndims_params, strict=True)
-        ]
+            sampler, cores = distributions.SAMPLERS[prior.kind], [0] * len(prior.params)
+        else:
+            sampler, cores = rv.owner.op.rng_fn, rv.owner.op.ndims_params
+        values = Program(graph.expressions, list(prior.params.values()))(state)
+        # Copied, because SciPy's samplers refuse read-only arrays.
+        params = [aligned(np.array(value), len(batch) + core) for value, core in zip(values, cores, strict=True)]
         dtype = rv.dtype if graph.latents[name].discrete else float
         try:
-            state[name] = np.asarray(op.rng_fn(rng, *params, (size, *batch)), dtype=dtype)
+            state[name] = np.asarray(sampler(rng, *params, (size, *batch)), dtype=dtype)
         except ValueError as error:
             raise NotConjugateError({name: f"it cannot be drawn given its parents: {error}"}) from None
     return state
