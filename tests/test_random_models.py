@@ -18,6 +18,8 @@ from agreement import Case, structural_rules_alone
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from random_models import build, model_sources
 
+import pymc_conjugate as pmc
+
 
 def built(source):
     """The model, or None if PyMC itself rejects it."""
@@ -27,6 +29,14 @@ def built(source):
             return build(source)
         except (ValueError, TypeError, IndexError, NotImplementedError):
             return None
+
+
+def is_pymcs_refusal(error):
+    """Whether PyMC itself cannot evaluate the model's density."""
+    is_ours = any(frame.filename.startswith(pmc.__path__[0]) for frame in traceback.extract_tb(error.__traceback__))
+    return "Runtime broadcasting not allowed" in str(error) or (
+        "boolean index did not match" in str(error) and not is_ours
+    )
 
 
 def distinct_sources(first_seed):
@@ -60,7 +70,7 @@ def survey(sources, count, *, sample=False, log=None):
             try:
                 outcomes.update(Case(model).check(sample=sample))
             except Exception as error:
-                if "Runtime broadcasting not allowed" in str(error):
+                if is_pymcs_refusal(error):
                     outcomes["rejected by PyMC, not counted"] += 1
                     continue
                 failures[source] = traceback.format_exc(limit=-6)

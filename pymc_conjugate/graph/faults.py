@@ -7,6 +7,7 @@ from pytensor.graph.basic import Variable
 
 from pymc_conjugate.graph import ops
 from pymc_conjugate.graph.expressions import Expressions, postorder
+from pymc_conjugate.graph.lookups import data_indices
 
 # Ops that pass every missing value in their inputs on to their output; the first kind infinite values too.
 _LINEAR = frozenset({"Add", "Sub", "Neg", "Mul", "Dot", "Sum", "DimShuffle"})
@@ -22,14 +23,11 @@ class DataFaults:
         self._followed: set[tuple[Variable, bool]] = set()
 
     def bad_indices(self, output: Variable) -> Iterator[str]:
-        """The indices that point outside their array, in words."""
+        """The indices that point outside their array and the masks that do not fit theirs, in words."""
         expressions, seen = self._expressions, self._indexed
         for var in postorder([expressions.resolve(output)], lambda v: () if v in seen else expressions.value_inputs(v)):
-            if var not in seen and ops.has_plain_indices(var):
-                table, *indices = expressions.inputs(var)
-                for axis, entry in enumerate(var.owner.op.idx_list):
-                    if isinstance(entry, int) and not expressions.mask(indices[entry]):
-                        yield from _outside(expressions.value(indices[entry]), expressions.shape(table)[axis], table)
+            for index, table, axis in () if var in seen else data_indices(expressions, var):
+                yield from _misfits(expressions.value(index), expressions.shape(table)[axis:], table.name or "an array")
             seen.add(var)
 
     def bad_predictors(self, output: Variable) -> Iterator[str]:
@@ -55,7 +53,15 @@ class DataFaults:
         return [(source, is_linear and name in _LINEAR) for source in self._expressions.inputs(var)]
 
 
-def _outside(index: np.ndarray, length: int, table: Variable) -> Iterator[str]:
-    for end in (index.min(initial=0), index.max(initial=-1)) if index.size else ():
-        if not -length <= end < length:
-            yield f"index {end} is out of bounds for {table.name or 'an array'}, whose axis has length {length}"
+def _misfits(index: np.ndarray, lengths: ops.Shape, table: str) -> Iterator[str]:
+    """What is wrong with an index or a mask for the first of these axes."""
+    if index.dtype == bool:
+        if index.shape != lengths[: index.ndim]:
+            yield (
+                f"a mask of shape {index.shape} does not fit the shape {lengths} of {table}. If the observations have"
+                " gaps, PyMC cannot mask a computed parameter of length one: write x[0] for it"
+            )
+    elif index.size:
+        for end in (index.min(), index.max()):
+            if not -lengths[0] <= end < lengths[0]:
+                yield f"index {end} is out of bounds for {table}, whose axis has length {lengths[0]}"

@@ -11,16 +11,22 @@ from pymc_conjugate.graph import ops
 from pymc_conjugate.graph.expressions import Expressions, postorder
 
 
+def data_indices(expressions: Expressions, var: Variable) -> Iterator[tuple[Variable, Variable, int]]:
+    """The indices and masks of one node that are data, each with its table and the first axis that it applies to."""
+    if ops.op_name(var) not in ops.INDEXING or expressions.unknown(var):
+        return
+    (table, *indices), axis = expressions.inputs(var), 0
+    for entry in var.owner.op.idx_list:
+        index = indices[entry] if isinstance(entry, int) else None
+        if index is not None and not expressions.mask(index):
+            yield index, table, axis
+        axis += index.type.ndim if index is not None and index.type.dtype == "bool" else 1
+
+
 def lookups(expressions: Expressions, roots: Sequence[Variable]) -> Iterator[tuple[Variable, Variable, int]]:
-    """The indices below the roots that are data, inner ones first, each with its table and axis."""
+    """The integer `data_indices` below the roots, inner ones first."""
     for var in postorder(map(expressions.resolve, roots), expressions.value_inputs):
-        if ops.op_name(var) in ops.INDEXING and not expressions.unknown(var):
-            table, *indices = expressions.inputs(var)
-            if any(index.type.dtype == "bool" for index in indices):
-                continue
-            for axis, entry in enumerate(var.owner.op.idx_list):
-                if isinstance(entry, int) and not expressions.mask(indices[entry]):
-                    yield indices[entry], table, axis
+        yield from (found for found in data_indices(expressions, var) if found[0].type.dtype != "bool")
 
 
 def require_group(name: str, codes: np.ndarray, count: int) -> None:

@@ -1,15 +1,24 @@
 """Local rewrites that leave fewer kinds of node for the rules to know."""
 
 from importlib import import_module
+from itertools import pairwise
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.traversal import walk
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.sharedvar import TensorSharedVariable
+from pytensor.tensor.variable import TensorConstant
 
 from pymc_conjugate.graph import ops
+
+_KEEPS_ZEROS = frozenset({"Mul", "TrueDiv", "Neg", "DimShuffle", "ViewOp"})
+_FINITE = frozenset(
+    {"Add", "Sub", "Neg", "Mul", "Sqr", "Abs", "Exp", "Sigmoid", "Cast", "Identity", "Second", "Switch"}
+)
 
 
 def simpler(var: Variable) -> Variable:
@@ -28,6 +37,8 @@ def simpler(var: Variable) -> Variable:
         return import_module("pytensor.sparse").dot(*node.inputs)
     if ops.op_name(var) == "CumOp" and op.mode == "add" and op.axis is not None:
         return _cumsum_by_parts(var)
+    if ops.op_name(var) in {"Mul", "TrueDiv"} and ops.is_float(var):
+        return _under_switch(var)
     return _stable_log(var) if ops.op_name(var) in {"Log", "Log1p"} else var
 
 
@@ -48,6 +59,58 @@ def _cumsum_by_parts(var: Variable) -> Variable:
                 sums.append(sums[-1][*(slice(None),) * axis, -1:] + pt.cumsum(part, axis))
             return pt.concatenate(sums, axis)
     return var
+
+
+def _under_switch(product: Variable) -> Variable:
+    """`switch(c, x, 0) * y` as `switch(c, x * y, 0)`: PyTensor makes it that, so PyMC sees no NaN in the hidden `y`.
+
+    If `y` is surely finite the product stays, since it keeps data and unknowns apart.
+    """
+    paths, seen = [[product]], set()
+    while paths:
+        path = paths.pop()
+        var, name = path[-1], ops.op_name(path[-1])
+        if name == "Switch" and (zero := next((i for i in (1, 2) if _is_zero(var.owner.inputs[i])), None)):
+            if any(_may_spoil(node, factor) for node, factor in pairwise(path)):
+                return _sunk(path, zero)
+        elif var not in seen and name in _KEEPS_ZEROS:
+            seen.add(var)
+            paths += [[*path, factor] for factor in var.owner.inputs[: 1 if name == "TrueDiv" else None]]
+    return product
+
+
+def _is_zero(var: Variable) -> bool:
+    value = pt.get_underlying_scalar_constant_value(var, raise_not_constant=False)
+    return not isinstance(value, Variable) and value == 0
+
+
+def _may_spoil(node: Variable, factor: Variable) -> bool:
+    """Whether `node` may be NaN where one of its factors is zero."""
+    others = [source for source in node.owner.inputs if source is not factor]
+    parts = walk(others, lambda var: var.owner.inputs if var.owner and not ops.is_random(var) else None)
+    return ops.op_name(node) == "TrueDiv" or not all(map(_keeps_finite, parts))
+
+
+def _keeps_finite(var: Variable) -> bool:
+    """Whether `var` is finite wherever its inputs are."""
+    if not ops.is_float(var):
+        return True
+    if isinstance(var, TensorConstant | TensorSharedVariable):
+        return bool(np.isfinite(var.data if isinstance(var, TensorConstant) else var.get_value(borrow=True)).all())
+    return not ops.is_elementwise(var) or ops.op_name(var) in _FINITE
+
+
+def _sunk(path: list[Variable], zero: int) -> Variable:
+    """The first of a chain of products with the switch at its end taken outside; input `zero` of that is zero."""
+    parts = list(path[-1].owner.inputs)
+    for node, factor in reversed(list(pairwise(path))):
+        op, inputs = node.owner.op, list(node.owner.inputs)
+        if ops.op_name(node) == "DimShuffle":
+            parts = [op(part) for part in parts]
+        else:
+            inputs[inputs.index(factor)] = parts[3 - zero]
+            parts[3 - zero] = op(*inputs)
+    return pt.switch(*parts)
 
 
 def _stable_log(var: Variable) -> Variable:

@@ -1,0 +1,58 @@
+"""The package reads a model's expressions as PyMC evaluates them."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from helpers import build, quadrature
+
+import pymc_conjugate as pmc
+from pymc_conjugate.graph.density import joint_density
+from pymc_conjugate.graph.model import read_model
+
+IS_KNOWN = np.array([True, False, True])
+GAPPY = np.array([0.5, np.nan, 2.0])
+HIDDEN_BY_A_ZERO = {
+    "data": lambda x: pt.where(IS_KNOWN, x, 0) * GAPPY,
+    "pm.Data": lambda x: pt.log(pm.Data("d", [0.5, 0.0, 2.0])) * pt.where(~IS_KNOWN, 0, x),
+    "divisor": lambda x: pt.where(IS_KNOWN, x, 0) / np.array([1.0, 0.0, 2.0]),
+    "further out": lambda x: -(2 * pt.where(IS_KNOWN, x, np.zeros(3))) * GAPPY,
+    "root": lambda x: pt.where(x > np.arange(3), x, 0) * pt.sqrt(x - np.arange(3)),
+    "scalar switch": lambda x: pt.where(x > 1, x, 0) * pt.sqrt((x - 1) * np.arange(1, 4)),
+}
+
+
+def hiding(case):
+    return build(lambda: pm.Normal("y", HIDDEN_BY_A_ZERO[case](pm.Normal("x")), observed=[0.3, -1.0, 2.0]))
+
+
+@pytest.mark.parametrize("case", HIDDEN_BY_A_ZERO)
+def test_a_switch_to_zero_hides_the_nan_that_it_multiplies(case):
+    model, points = hiding(case), np.array([-0.5, 0.5, 1.5, 2.5])
+    graph, logp = read_model(model), model.compile_logp(mode="FAST_COMPILE")
+    with np.errstate(all="ignore"):
+        wanted = [logp({"x": x}) for x in points]
+    assert np.isfinite(wanted).all()
+    np.testing.assert_allclose(joint_density(graph, graph.factors.values())({"x": points}), wanted)
+
+
+def test_a_missing_predictor_with_its_coefficient_switched_off_is_no_bad_input():
+    filled = build(lambda: pm.Normal("y", pm.Normal("x") * np.nan_to_num(GAPPY), observed=[0.3, -1.0, 2.0]))
+    np.testing.assert_allclose(pmc.solve(hiding("data")).marginal("x").mean(), quadrature(filled).mean["x"])
+
+
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+@pytest.mark.parametrize("slot", ["mu", "sigma"])
+def test_a_parameter_that_pymc_cannot_mask_is_named_with_a_remedy(slot):
+    def write(spread):
+        one_row = pt.dot(pm.Data("d", np.ones((1, 2))), pm.Gamma("x", 2, 2, shape=2))
+        pm.Normal("y", **{slot: spread(one_row)}, observed=[0.3, np.nan, 2.0])
+
+    model = build(lambda: write(lambda row: row))
+    with pytest.raises(IndexError, match="boolean index"):
+        model.compile_logp(mode="FAST_COMPILE")(model.initial_point())
+    with pytest.raises(ValueError, match=r"y_unobserved: a mask of shape \(3,\) does not fit.*x\[0\]"):
+        pmc.sample(model=model)
+    mended = build(lambda: write(lambda row: row[0]))
+    assert np.isfinite(mended.compile_logp(mode="FAST_COMPILE")(mended.initial_point()))
+    assert pmc.explain(mended)["y_unobserved"].treatment
