@@ -179,6 +179,10 @@ def _move(var: Variable, moved: Sequence[int], batched: Sequence[bool]) -> Kerne
         return lambda x, *indices: x[:, *indices_from_subtensor(indices, op.idx_list)]
     if any(flag for position, flag in enumerate(batched) if position not in moved):
         return _gather(var, batched) if ops.has_plain_indices(var) else _looped(move, batched)
+    if name == "Reshape":
+        return lambda x, shape: x.reshape(len(x), *map(int, shape))
+    if len(batched) == 2 and ops.has_plain_indices(var):
+        return partial(np.take, axis=ops.index_axes(var)[0] + 1)
 
     def apply(*inputs: Any) -> np.ndarray:
         sources = [inputs[i] if batched[i] else np.asarray(inputs[i])[None] for i in moved]
