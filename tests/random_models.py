@@ -29,6 +29,7 @@ PRIORS = {
         "StudentT(nu=4, mu=<real>, sigma=<pos>",
         "TruncatedNormal(<real>, 1.0, lower=-0.5",
         "Uniform(-1, 2",
+        "Cauchy(<real>, 0.5",
     ],
     "pos": [
         *["Gamma(1 + pos({s}), <pos>"] * 4,
@@ -40,6 +41,7 @@ PRIORS = {
         "InverseGamma(3.0, <pos>",
         "HalfNormal(<pos>",
         "HalfCauchy(1.0",
+        "HalfStudentT(nu=4, sigma=<pos>",
         "LogNormal(<real>, 0.5",
         "Uniform(0, 3",
         "Truncated(pm.Gamma.dist(2, 2), upper=1.5",
@@ -121,6 +123,8 @@ PICKS = [
     *["{x}[index({k}, {s})]"] * 4,
     "{x}[index({k}, {s}) - {k}]",
     "{x}[data(index({k}, {s}))]",
+    "pt.take({x}, index({k}, {s}))",
+    "(np.eye({k})[index({k}, {s})] @ {x})",
     "{x}[-1]",
     "{x}[<flag> * ({k} - 1)]",
     "{x}[({x}[0] > 0.5).astype(int) * ({k} - 1)]",
@@ -136,6 +140,7 @@ PRODUCTS = [
     "{x}.sum()",
     "{x}.mean()",
     "{x}.prod()",
+    "sum({x}[j] * pos({s}) for j in range({k}))",
 ]
 _ANY_KIND = [
     "pm.Deterministic(name(), {x})",
@@ -189,7 +194,10 @@ ELEMENTWISE = {
         "({x} + <pos> * real({s}))",
         "({x} + pt.log(<pos>))",
         "pt.where((gap := <scalar real> + pos({s})) > 1, {x} * pt.sqrt(gap - 1), 0)",
+        "(pt.switch(<flag>, {x}, 0) * real({s}))",
+        "(pt.where((known := flag({s})), {x}, 0) / (known * pos({s})))",
         "({x} * {x})",
+        "pt.square({x})",
         "abs({x})",
         "pt.tanh({x})",
         "pt.floor({x})",
@@ -216,7 +224,13 @@ CONVERSIONS = {
     "real": ["<pos>", "<unit>"],
     "pos": ["(1 / <var>)", "pt.exp(<real> / 2)", "pt.softplus(<real>)", "<unit>", "(<real> + 2)"],
     "var": ["(1 / <pos>)", "<pos> ** 2"],
-    "unit": ["pt.sigmoid(<real>)", "pm.math.invprobit(<real>)", "pt.exp(-<pos>)", "(<pos> / 3)"],
+    "unit": [
+        "pt.sigmoid(<real>)",
+        "pm.math.invprobit(<real>)",
+        "(1 / (1 + pt.exp(-<real>)))",
+        "pt.exp(-<pos>)",
+        "(<pos> / 3)",
+    ],
 }
 
 # A distribution and its observations.
@@ -247,6 +261,11 @@ CHILDREN = [
     ("Poisson(pt.maximum(<real>, 0) * pt.exp(<real>)", "index(1, {s})"),
     ("NegativeBinomial(mu=pt.exp(<real>), alpha=<pos>", "index(4, {s})"),
     ("NormalMixture([0.3, 0.7], pt.stack(pt.broadcast_arrays(<real>, <real>), axis=-1), <scalar pos>", "real({s})"),
+    ("Mixture(<dirichlet>, [pm.Poisson.dist(<pos>), pm.Poisson.dist(<pos>), pm.Poisson.dist(3)]", "index(4, {s})"),
+    ("BetaBinomial(n=3, alpha=<pos>, beta=<pos>", "index(4, {s})"),
+    ("Beta(mu=<unit>, nu=<pos>", "unit({s})"),
+    ("OrderedLogistic(<real>, [-0.5, 0.5], compute_p=False", "index(3, {s})"),
+    ("Categorical(pt.special.softmax(pt.stack(pt.broadcast_arrays(<real>, <real>, 0), -1), axis=-1)", "index(3, {s})"),
     ("Binomial(3 + index(3, {s}), <unit>", "index(4, {s})"),
     ("Binomial(3 + <flag>, <unit>", "index(4, {s})"),
     ("NegativeBinomial(n=<pos>, p=<unit>", "index(4, {s})"),

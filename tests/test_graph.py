@@ -2,12 +2,14 @@
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
-from helpers import build, quadrature
+from helpers import PYTHON, build, quadrature
 
 import pymc_conjugate as pmc
 from pymc_conjugate.graph.density import joint_density
+from pymc_conjugate.graph.incidence import incidence
 from pymc_conjugate.graph.model import read_model
 
 IS_KNOWN = np.array([True, False, True])
@@ -56,3 +58,27 @@ def test_a_parameter_that_pymc_cannot_mask_is_named_with_a_remedy(slot):
     mended = build(lambda: write(lambda row: row[0]))
     assert np.isfinite(mended.compile_logp(mode="FAST_COMPILE")(mended.initial_point()))
     assert pmc.explain(mended)["y_unobserved"].treatment
+
+
+READINGS = {
+    "nothing": lambda x, z: pt.ones_like(x) * z,
+    "moves": lambda x, z: pt.concatenate([x[::-1].T, np.ones((1, 3))]).ravel()[np.array([0, 0, 4, 7])],
+    "neighbours": lambda x, z: pt.exp(x[1:]) - x[:-1],
+    "sum": lambda x, z: (x * x).sum(axis=0),
+    "product": lambda x, z: x @ np.ones((2, 4)),
+    "softmax": lambda x, z: pt.special.softmax(x, axis=-1),
+    "stack of sorts": lambda x, z: pt.vectorize(lambda row: pt.sort(row).sum(), "(n)->()")(x),
+    "stack of solves": lambda x, z: pt.linalg.solve(np.array([[2.0, 1.0], [1.0, 3.0]]), x, b_ndim=1),
+    "unknown index": lambda x, z: x[:, z],
+}
+
+
+@pytest.mark.parametrize("case", READINGS)
+def test_incidence_holds_the_elements_that_change_each_row(case):
+    with pm.Model() as model:
+        x, z = pm.Normal("x", shape=(3, 2)), pm.Bernoulli("z", 0.5)
+    output, start = READINGS[case](x, z), np.random.default_rng(0).normal(size=(3, 2))
+    evaluate = pytensor.function([x, z], output, mode=PYTHON, on_unused_input="ignore")
+    changes = [[evaluate(start + step.reshape(3, 2), k) != evaluate(start, k) for step in np.eye(6)] for k in (0, 1)]
+    wanted = np.any(changes, axis=0).reshape(6, -1).T
+    np.testing.assert_array_equal(incidence(read_model(model).expressions, output, x).toarray(), wanted)

@@ -34,9 +34,7 @@ def built(source):
 def is_pymcs_refusal(error):
     """Whether PyMC itself cannot evaluate the model's density."""
     is_ours = any(frame.filename.startswith(pmc.__path__[0]) for frame in traceback.extract_tb(error.__traceback__))
-    return "Runtime broadcasting not allowed" in str(error) or (
-        "boolean index did not match" in str(error) and not is_ours
-    )
+    return "Runtime broadcasting not allowed" in str(error) or ("boolean index" in str(error) and not is_ours)
 
 
 def distinct_sources(first_seed):

@@ -29,8 +29,7 @@ def linear_inputs(expressions: Expressions, var: Variable) -> Sequence[int]:
     if name == "Switch":
         return (1, 2)
     moved = (0, 1) if name in ops.UPDATING else ops.moved_inputs(var)
-    placing = [source for i, source in enumerate(inputs) if i not in moved and not (name == "Second" and i == 0)]
-    return moved if name in ops.INDEXING or not expressions.mask(*placing) else ()
+    return moved if name in ops.INDEXING or expressions.is_known_apart_from(var, moved) else ()
 
 
 class AffineUse:

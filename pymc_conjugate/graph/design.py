@@ -17,7 +17,7 @@ from pytensor.tensor.subtensor import indices_from_subtensor
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph import affine, ops
 from pymc_conjugate.graph.expressions import Expressions, postorder
-from pymc_conjugate.graph.features import FEW, Features, element_map, move_arrays, reader
+from pymc_conjugate.graph.features import FEW, Features, element_map, reader
 from pymc_conjugate.numerics import State, distinct_rows, ramps
 
 MOST_TERMS = 500_000_000
@@ -120,6 +120,9 @@ type _Edge = tuple[Variable | None, _Pull, int]
 class Design:
     """The rows of one expression, broadcast to `shape`, which must be affine in the latents of `layout`."""
 
+    # Offsets up to this size are taken whole, as features.
+    _few = FEW
+
     def __init__(
         self, expressions: Expressions, output: Variable, shape: ops.Shape, layout: Layout, features: Features
     ):
@@ -138,7 +141,7 @@ class Design:
         start, step = 0, 256
         while start < self._rows:
             rows = np.arange(start, min(start + step, self._rows))
-            terms = self._pull(rows)
+            terms = self.pull(rows)
             width = max(len(terms.row) / len(rows), 1.0)
             if width * self._rows > MOST_TERMS:
                 raise NotConjugateError(_TOO_DENSE)
@@ -147,7 +150,8 @@ class Design:
             wanted = max(_CHUNK_TERMS, 1000 * len(self._order), 8 * width**2)
             start, step = start + step, max(int(min(wanted, _MOST_CHUNK_TERMS / 8) / width), 1)
 
-    def _pull(self, rows: np.ndarray) -> Terms:
+    def pull(self, rows: np.ndarray) -> Terms:
+        """The terms of any flat rows."""
         count = len(rows)
         start = Terms(np.arange(count), self._broadcast(rows), np.zeros(count, dtype=int), np.ones(count))
         # With each set of terms goes a bound on how often one row can name the same element.
@@ -210,11 +214,10 @@ class Design:
     def _is_worth_opening(self, var: Variable, linear: Sequence[int]) -> bool:
         """Whether an offset is a large linear function of a few other unknowns, and so reduces with the data."""
         expressions = self._expressions
-        if not linear or not expressions.mask(var) or expressions.size(var) <= FEW:
+        if not linear or not expressions.mask(var) or expressions.size(var) <= self._few:
             return False
-        others = [source for i, source in enumerate(expressions.inputs(var)) if i not in linear]
         is_product = ops.op_name(var) in affine.PRODUCTS
-        return not expressions.mask(*others[ops.reads_shape_only(var) :]) and not (is_product and len(linear) > 1)
+        return expressions.is_known_apart_from(var, linear) and not (is_product and len(linear) > 1)
 
     def _scaling(self, factor: Variable, like: Variable) -> _Pull:
         """Multiplies terms in the elements of `like` by `factor`, which is free of the block."""
@@ -242,9 +245,7 @@ class Design:
         sources = [expressions.inputs(var)[i] for i in moved]
         if ops.op_name(var) == "DimShuffle" and list(var.owner.op.shuffle) == sorted(var.owner.op.shuffle):
             return [(sources[0], _chain(), 1)]
-        numbers = ops.number_elements([expressions.shape(source) for source in sources])
-        origin = move_arrays(expressions, var, dict(zip(moved, numbers, strict=True))).ravel()
-        ends = np.cumsum([0, *(part.size for part in numbers)])
+        origin, ends = expressions.origins(var), np.cumsum([0, *map(expressions.size, sources)])
 
         def pull_from(start: int, end: int) -> _Pull:
             def pull(terms: Terms) -> Terms:

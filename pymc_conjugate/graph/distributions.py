@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
+from pymc.distributions.transforms import _default_transform
+from pymc.logprob.transforms import LogTransform
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RandomVariable
 
@@ -48,7 +50,7 @@ _LAST_INPUTS = {
     "ZeroSumNormalRV": ("ZeroSumNormal", "sigma support_shape"),
     "AutoRegressiveRV": ("AR", "rho sigma init_dist steps rng"),
 }
-_UNNORMALISED = frozenset({"Flat", "HalfFlat", "CAR", "ICAR", "MinibatchRandomVariable", "LKJCholeskyCov"})
+_UNNORMALISED = frozenset({"Flat", "HalfFlat", "CAR", "ICAR", "MinibatchRandomVariable"})
 
 SAMPLERS: dict[str, Callable[..., np.ndarray]] = {
     "HalfCauchy": lambda rng, beta, size: beta * np.abs(rng.standard_cauchy(size)),
@@ -74,7 +76,12 @@ def is_builtin(rv: Variable) -> bool:
 
 def is_normalised(rv: Variable) -> bool:
     """Whether the distribution's own density, apart from any inner distributions, is known to integrate to one."""
-    return is_builtin(rv) and identify(rv)[0] not in _UNNORMALISED
+    kind = identify(rv)[0]
+    if kind == "LKJCholeskyCov":
+        # Whatever mass its `sd_dist` puts below zero is lost.
+        scales = rv.owner.inputs[-1]
+        return isinstance(_default_transform(scales.owner.op, scales), LogTransform)
+    return is_builtin(rv) and kind not in _UNNORMALISED
 
 
 def is_drawable(rv: Variable) -> bool:

@@ -1,7 +1,7 @@
 """What is known about the expressions of one model: their unknowns, shapes and constant values."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,18 @@ def substitute(outputs: Sequence[Variable], replacements: Mapping[Variable, Vari
             for old, new in zip(var.owner.outputs, node.outputs, strict=True):
                 copies.setdefault(old, new)
     return [copies.get(var, var) for var in outputs]
+
+
+def fixed_at(expressions: "Expressions", output: Variable, latent: Variable, value: np.ndarray) -> Variable:
+    """`output` with a constant in place of a latent's value. Whatever reads only its shape is left alone."""
+    bit, output = expressions.mask(latent), expressions.resolve(output)
+    copies = {latent: pt.constant(value, dtype=latent.type.dtype)}
+    for var in postorder([output], lambda var: expressions.inputs_reading(var, bit)):
+        if var not in copies and expressions.mask(var) & bit:
+            inputs, skipped = list(var.owner.inputs), ops.reads_shape_only(var)
+            inputs[skipped:] = [copies.get(expressions.resolve(source), source) for source in inputs[skipped:]]
+            copies[var] = var.owner.op.make_node(*inputs).outputs[var.index]
+    return copies.get(output, output)
 
 
 def as_data(value: Any) -> Any:
@@ -130,6 +142,43 @@ class Expressions:
     def value_inputs(self, var: Variable) -> list[Variable]:
         """The inputs whose values `var` reads."""
         return self.inputs(var)[ops.reads_shape_only(var) :]
+
+    def inputs_reading(self, var: Variable, mask: int) -> list[Variable]:
+        """The inputs through which the value of `var` depends on some unknowns."""
+        return [source for source in self.value_inputs(var) if self.mask(source) & mask]
+
+    def is_known_apart_from(self, var: Variable, positions: Container[int]) -> bool:
+        """Whether `var` reads unknowns only through its inputs at these positions."""
+        inputs = list(enumerate(self.inputs(var)))[ops.reads_shape_only(var) :]
+        return not self.mask(*(source for position, source in inputs if position not in positions))
+
+    def fixed_moves(self, var: Variable) -> Sequence[int]:
+        """The inputs that `var` only copies elements from, if data alone say where those go; else none."""
+        moved = () if var in self._unknowns else ops.moved_inputs(var)
+        return moved if moved and self.is_known_apart_from(var, moved) else ()
+
+    def moved(self, var: Variable, arrays: Mapping[int, np.ndarray]) -> np.ndarray:
+        """Run a moving Op with arrays in place of the inputs that it moves. An unknown index is taken for zero."""
+        arguments = [
+            np.broadcast_to(arrays[position], self.shape(source))
+            if position in arrays
+            else (self.stand_in if ops.reads_shape_only(var) or self.mask(source) else self.value)(source)
+            for position, source in enumerate(self.inputs(var))
+        ]
+        return np.asarray(ops.mover(var)(*arguments))
+
+    def origins(self, var: Variable) -> np.ndarray:
+        """For each flat element of a moving Op, its number among all elements of the inputs that are moved."""
+        moved, inputs = ops.moved_inputs(var), self.inputs(var)
+        numbers = ops.number_elements([self.shape(inputs[position]) for position in moved])
+        return self.moved(var, dict(zip(moved, numbers, strict=True))).ravel()
+
+    def unexpanded(self, var: Variable) -> Variable:
+        """The resolved expression without the leading axes that broadcasting added."""
+        var = self.resolve(var)
+        while ops.op_name(var) == "DimShuffle" and var.owner.op.is_left_expand_dims:
+            [var] = self.inputs(var)
+        return var
 
     def mask(self, *expressions: Variable | None) -> int:
         """The unknowns whose values the expressions depend on."""

@@ -57,9 +57,8 @@ class Separator:
         if var in self._known or not expressions.mask(var) or expressions.size(var) <= FEW:
             return []
         inputs = expressions.inputs(var)
-        if inputs and (moved := ops.moved_inputs(var)):
-            placing = [source for i, source in enumerate(inputs) if i not in moved][ops.reads_shape_only(var) :]
-            return [] if expressions.mask(*placing) else [inputs[i] for i in moved]
+        if ops.moved_inputs(var):
+            return [inputs[i] for i in expressions.fixed_moves(var)]
         return inputs if ops.is_elementwise(var) and len(var.owner.outputs) == 1 else []
 
     def _whole(self, var: Variable) -> Separated:
@@ -73,11 +72,11 @@ class Separator:
             return parts[0]
         sizes = [1 if part.values is None else expressions.size(part.values) for part in parts]
         starts = np.cumsum([0, *sizes])
-        index = move_arrays(expressions, var, {i: p.index + at for i, p, at in zip(moved, parts, starts, strict=False)})
+        index = expressions.moved(var, {i: p.index + at for i, p, at in zip(moved, parts, starts, strict=False)})
         coefficient = parts[0].coefficient
         if any(part.coefficient.size > 1 or part.coefficient.item() != coefficient.item(0) for part in parts):
             floats = {i: part.coefficient.astype(float) for i, part in zip(moved, parts, strict=True)}
-            coefficient = move_arrays(expressions, var, floats)
+            coefficient = expressions.moved(var, floats)
         else:
             coefficient = coefficient.reshape(())
         values = [pt.ones(1, dtype="int8") if part.values is None else part.values for part in parts]
@@ -109,17 +108,6 @@ class Separator:
             coefficient = kernel(var, [False] * len(parts))(*scales) if factorises else np.ones((), dtype=np.int8)
         values = arguments[0] if name == "Neg" else var.owner.op(*arguments)
         return Separated(coefficient, values, index.reshape(shape))
-
-
-def move_arrays(expressions: Expressions, var: Variable, arrays: Mapping[int, np.ndarray]) -> np.ndarray:
-    """Run a moving Op with arrays in place of the inputs that it moves."""
-    arguments = [
-        np.broadcast_to(arrays[position], expressions.shape(source))
-        if position in arrays
-        else (expressions.stand_in if ops.reads_shape_only(var) else expressions.value)(source)
-        for position, source in enumerate(expressions.inputs(var))
-    ]
-    return np.asarray(ops.mover(var)(*arguments))
 
 
 class Features:

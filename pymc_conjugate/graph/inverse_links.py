@@ -63,10 +63,10 @@ def linear_predictor(
         return found
     if found is None or found.link != "logit":
         return None
-    size, logit = factor.params["n"], reader.unexpanded(found.value)
+    size, logit = factor.params["n"], expressions.unexpanded(found.value)
     if ops.op_name(logit) == "Sub":
         # PyMC writes mu= and alpha= as the logit log(alpha) - log(mu).
-        logs = [reader.unexpanded(side) for side in expressions.inputs(logit)]
+        logs = [expressions.unexpanded(side) for side in expressions.inputs(logit)]
         if all(ops.op_name(side) == "Log" for side in logs) and reader.are_same(logs[0].owner.inputs[0], size):
             return reader.rate(logs[1].owner.inputs[0])
     return Predictor("log", pt.log(size.astype("float64")) - logit)
@@ -90,15 +90,9 @@ class _Reader:
         log = _log(self._curve(mu))
         return None if log is None else Predictor("log", log)
 
-    def unexpanded(self, var: Variable) -> Variable:
-        """The expression without the leading axes that broadcasting added."""
-        var = self._expressions.resolve(var)
-        while ops.op_name(var) == "DimShuffle" and var.owner.op.is_left_expand_dims:
-            [var] = self._expressions.inputs(var)
-        return var
-
     def are_same(self, left: Variable, right: Variable) -> bool:
-        left, right, expressions = self.unexpanded(left), self.unexpanded(right), self._expressions
+        expressions = self._expressions
+        left, right = map(expressions.unexpanded, (left, right))
         if not expressions.mask(left, right):
             return np.array_equal(expressions.value(left), expressions.value(right))
         return expressions.mask(left) == expressions.mask(right) and equal_computations([left], [right])

@@ -23,7 +23,7 @@ _ELEMENTWISE: dict[str, Any] = {
     "Clip": lambda x, low, high: np.where(x < low, low, np.minimum(x, high)),
     "GammaLn": gammaln,
     "Log1mexp": lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
-    "Second": lambda like, x: np.broadcast_to(x, np.broadcast_shapes(like.shape, x.shape)),
+    "Second": ops.second,
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "Softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
     "TriGamma": lambda x: scipy.special.polygamma(1, x),

@@ -10,7 +10,7 @@ from pytensor.graph.basic import Variable
 from pymc_conjugate.graph import ops
 from pymc_conjugate.graph.expressions import Expressions, postorder
 
-_FIXED_POWERS = {"Sqrt": 0.5, "Sqr": 2.0, "Reciprocal": -1.0, "Abs": 1.0, "Neg": 1.0, "Sign": 0.0}
+_FIXED_POWERS = ops.POWERS | {"Neg": 1.0}
 _MATRIX_POWERS = {"MatrixInverse": -1.0, "Cholesky": 0.5, "Sum": 1.0}
 
 
@@ -50,9 +50,7 @@ def power_link(expressions: Expressions, output: Variable, latent: Variable) -> 
 
 def chosen_probability(expressions: Expressions, p: Variable, category: Variable) -> Variable:
     """`p[..., category]` for each row, without a vector per row where `p` is itself picked from a table."""
-    p = expressions.resolve(p)
-    while ops.op_name(p) == "DimShuffle" and p.owner.op.is_left_expand_dims:
-        p = expressions.resolve(p.owner.inputs[0])
+    p = expressions.unexpanded(p)
     if ops.op_name(p) == "AdvancedSubtensor":
         table, *indices = p.owner.inputs
         if tuple(p.owner.op.idx_list) == tuple(range(table.type.ndim - 1)) and all(i.dtype != "bool" for i in indices):
@@ -85,7 +83,7 @@ class _Tracer:
         if var is not self._latent:
             # Fail on the way down, so that a long sum is not walked once for each of its terms.
             self._rule(var)
-        return [source for source in self._expressions.value_inputs(var) if self._depends(source)]
+        return self._expressions.inputs_reading(var, self._bit)
 
     def _depends(self, var: Variable) -> bool:
         return bool(self._expressions.mask(var) & self._bit)
@@ -154,7 +152,7 @@ class _Tracer:
 
     def _multiply(self, var: Variable, links: _Links) -> PowerLink:
         name, present = ops.op_name(var), [link for link in links if link]
-        if name == "Mul" and len(present) == 1 and all(map(self._is_one, set(var.owner.inputs) - self._own(var))):
+        if name == "Mul" and len(present) == 1 and all(self._depends(x) or self._is_one(x) for x in var.owner.inputs):
             return present[0]
         first = self._same_elements(var, links)
         powers = [link.power if link else 0.0 for link in links]
@@ -171,9 +169,6 @@ class _Tracer:
         is_plain = all(link.coefficient is None for link in present) and name != "Neg"
         is_plain &= name == "Pow" or len(present) == len(links)
         return replace(first, power=power, coefficient=None if is_plain else self._coefficient(var, links))
-
-    def _own(self, var: Variable) -> set[Variable]:
-        return {source for source in var.owner.inputs if self._depends(source)}
 
     def _equals(self, var: Variable, number: float) -> bool:
         """Whether an expression is this number throughout, whatever `pm.Data` may hold later."""

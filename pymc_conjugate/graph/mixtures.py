@@ -12,11 +12,12 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_conjugate.graph import distributions, ops
-from pymc_conjugate.graph.expressions import Expressions, postorder
-from pymc_conjugate.graph.incidence import core_ndims, row_density, row_incidence
+from pymc_conjugate.graph.expressions import Expressions, fixed_at, postorder
+from pymc_conjugate.graph.incidence import row_incidence
 from pymc_conjugate.graph.model import Factor, Latent, ModelGraph
 from pymc_conjugate.graph.program import Program
 from pymc_conjugate.graph.residuals import precision_of
+from pymc_conjugate.graph.terms import row_density
 from pymc_conjugate.numerics import State, batch_size
 
 # An explicit label gets a copy of each child for each of its values, up to this many.
@@ -186,28 +187,17 @@ def _fixed(expressions: Expressions, rv: Variable, label: Variable, value: int) 
     """A copy of a distribution in which every element of a label has one value."""
     bit = expressions.mask(label)
 
-    def dependent(var: Variable) -> list[Variable]:
-        sources = map(expressions.resolve, rv.owner.inputs) if var is None else expressions.value_inputs(var)
-        return [source for source in sources if expressions.mask(source) & bit]
-
     def only_broadcasts(var: Variable) -> bool:
         is_lookup = ops.op_name(var) == "AdvancedSubtensor" and not expressions.mask(var.owner.inputs[0]) & bit
-        return is_lookup or ops.op_name(var) == "DimShuffle" or ops.is_elementwise(var) or bool(core_ndims(var))
+        return is_lookup or ops.op_name(var) == "DimShuffle" or ops.is_elementwise(var) or bool(ops.core_ndims(var))
 
-    path = [var for var in postorder(dependent(None), dependent) if var is not label]
+    roots = [expressions.resolve(source) for source in rv.owner.inputs if expressions.mask(source) & bit]
+    path = [var for var in postorder(roots, lambda var: expressions.inputs_reading(var, bit)) if var is not label]
     # Where the label is only broadcast, one element stands for all, and the parameters stay small.
     is_small = _is_plain(rv) and all(map(only_broadcasts, path))
-    shape = (1,) * label.type.ndim if is_small else expressions.shape(label)
-    copies = {label: pt.constant(np.full(shape, value, dtype=label.type.dtype))}
-
-    def copied(var: Variable) -> Variable:
-        skipped = int(ops.reads_shape_only(var))
-        inputs = [copies.get(expressions.resolve(x), x) if i >= skipped else x for i, x in enumerate(var.owner.inputs)]
-        return var.owner.op.make_node(*inputs).outputs[var.index]
-
-    for var in path:
-        copies[var] = copied(var)
-    return copied(rv)
+    values = np.full((1,) * label.type.ndim if is_small else expressions.shape(label), value)
+    inputs = [fixed_at(expressions, x, label, values) if expressions.mask(x) & bit else x for x in rv.owner.inputs]
+    return rv.owner.op.make_node(*inputs).outputs[rv.index]
 
 
 class LabelOdds:

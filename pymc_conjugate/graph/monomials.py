@@ -11,13 +11,11 @@ import scipy
 from pytensor.graph.basic import Variable
 
 from pymc_conjugate.errors import NotConjugateError
-from pymc_conjugate.graph import affine, ops
-from pymc_conjugate.graph.design import Design, Terms
+from pymc_conjugate.graph import ops
+from pymc_conjugate.graph.design import Design
 from pymc_conjugate.graph.expressions import Expressions, postorder
-from pymc_conjugate.graph.features import Features, move_arrays
+from pymc_conjugate.graph.features import Features
 from pymc_conjugate.graph.residuals import precision_of
-
-_POWERS = {"Sqrt": 0.5, "Sqr": 2.0, "Reciprocal": -1.0, "Abs": 1.0, "Sign": 0.0}
 
 
 class Base(IntEnum):
@@ -46,9 +44,8 @@ class Powers(NamedTuple):
         """Flags the elements that are a multiple of one base; and its column, for those."""
         exponents = self.exponents
         first = np.minimum(exponents.indptr[:-1], exponents.nnz)
-        return (np.diff(exponents.indptr) == 1) & (np.append(exponents.data, 0)[first] == 1), np.append(
-            exponents.indices, 0
-        )[first]
+        power, column = (np.append(field, 0)[first] for field in (exponents.data, exponents.indices))
+        return (np.diff(exponents.indptr) == 1) & (power == 1), column
 
 
 def _stacked(parts: list[Powers]) -> Powers:
@@ -75,15 +72,7 @@ def data_less_mean(expressions: Expressions, deviation: Variable) -> tuple[Varia
 class OpenDesign(Design):
     """A design that takes apart even the smallest sums of other unknowns, since a sum is no monomial."""
 
-    def pull(self, rows: np.ndarray) -> Terms:
-        """The terms of any flat rows."""
-        return self._pull(rows)
-
-    def _is_worth_opening(self, var: Variable, linear: Collection[int]) -> bool:
-        if not linear or not self._expressions.mask(var) or (ops.op_name(var) in affine.PRODUCTS and len(linear) > 1):
-            return False
-        others = [source for i, source in enumerate(self._expressions.inputs(var)) if i not in linear]
-        return not self._expressions.mask(*others[ops.reads_shape_only(var) :])
+    _few = -1
 
 
 class Monomials(Features):
@@ -144,8 +133,8 @@ class Monomials(Features):
             if var in traced or not expressions.mask(var):
                 return []
             inputs = expressions.inputs(var)
-            if inputs and (moved := ops.moved_inputs(var)):
-                return [inputs[i] for i in moved]
+            if ops.moved_inputs(var):
+                return [inputs[i] for i in expressions.fixed_moves(var)]
             return inputs if ops.is_elementwise(var) or _is_running_product(var) else []
 
         for var in postorder([output], sources):
@@ -170,12 +159,8 @@ class Monomials(Features):
         if not sources:
             return None
         parts, shapes = [self._traced[source] for source in sources], [expressions.shape(source) for source in sources]
-        if moved := ops.moved_inputs(var):
-            placing = [source for i, source in enumerate(expressions.inputs(var)) if i not in moved]
-            if expressions.mask(*placing[ops.reads_shape_only(var) :]):
-                return None
-            numbers = dict(zip(moved, ops.number_elements(shapes), strict=True))
-            return _stacked(parts).take(move_arrays(expressions, var, numbers).ravel())
+        if ops.moved_inputs(var):
+            return _stacked(parts).take(expressions.origins(var))
         if _is_running_product(var):
             so_far = scipy.sparse.csr_array(np.tri(len(parts[0].coefficient)))
             return Powers(np.cumprod(parts[0].coefficient), so_far @ parts[0].exponents)
@@ -200,9 +185,9 @@ class Monomials(Features):
         if name in {"Abs", "Sign"}:
             self.require_positive(first.exponents.indices)
             coefficient = (np.abs if name == "Abs" else np.sign)(first.coefficient)
-            return self._power(first, _POWERS[name])._replace(coefficient=coefficient)
-        if name in _POWERS:
-            return self._power(first, _POWERS[name])
+            return self._power(first, ops.POWERS[name])._replace(coefficient=coefficient)
+        if name in ops.POWERS:
+            return self._power(first, ops.POWERS[name])
         if name == "Pow" and not parts[1].exponents.nnz and len(powers := np.unique(parts[1].coefficient)) == 1:
             return self._power(first, float(powers[0]))
         if name == "Exp":

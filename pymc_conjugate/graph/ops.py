@@ -21,8 +21,13 @@ type Shape = tuple[int, ...]
 INDEXING = frozenset({"Subtensor", "AdvancedSubtensor"})
 UPDATING = frozenset({"IncSubtensor", "AdvancedIncSubtensor"})
 REDUCTIONS = frozenset({"Sum", "Prod", "Max", "Min", "All", "Any"})
-_RESHAPING = frozenset({"DimShuffle", "Reshape", "JoinDims", "SplitDims", "Assert", "CheckAndRaise"})
-_REARRANGING = INDEXING | _RESHAPING | {"Alloc", "ExtractDiag", "Repeat", "Split"}
+RESHAPES = frozenset({"Reshape", "JoinDims", "SplitDims"})
+POWERS = {"Sqrt": 0.5, "Sqr": 2.0, "Reciprocal": -1.0, "Abs": 1.0, "Sign": 0.0}
+"""The power to which each of these Ops raises a positive number."""
+
+_REARRANGING = (
+    INDEXING | RESHAPES | {"DimShuffle", "Assert", "CheckAndRaise", "Alloc", "ExtractDiag", "Repeat", "Split"}
+)
 _STACKABLE = frozenset({"Dot", "Cholesky", "MatrixInverse", "Solve", "SolveTriangular"})
 _WORDS = {
     "Add": "a sum",
@@ -137,11 +142,16 @@ def moved_inputs(var: Variable) -> Sequence[int]:
     return (1,) if name == "Second" else ()
 
 
+def second(like: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """`x` broadcast against another array."""
+    return np.broadcast_to(x, np.broadcast_shapes(np.shape(like), np.shape(x)))
+
+
 def mover(var: Variable) -> Callable[..., np.ndarray]:
     """Apply an Op that moves elements to arrays of any dtype, without copying where it only broadcasts."""
     node, name = var.owner, op_name(var)
     if name == "Second":
-        return lambda like, x: np.broadcast_to(x, np.broadcast_shapes(np.shape(like), np.shape(x)))
+        return second
     if name == "Alloc":
         return lambda x, *shape: np.broadcast_to(x, tuple(map(int, shape)))
     if name == "MakeVector":
@@ -180,6 +190,14 @@ def index_axes(var: Variable) -> tuple[int, int]:
     depth = max(getattr(index.type, "ndim", 0) for index in var.owner.inputs[1:])
     # NumPy leaves adjacent indices' axes in place and moves separated ones to the front.
     return axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0, depth
+
+
+def core_ndims(var: Variable) -> list[int]:
+    """For an Op on a stack of small arrays, how many axes those have in each input and in the output; else nothing."""
+    op = var.owner.op
+    if not isinstance(op, Blockwise) or op.batch_ndim(var.owner) == 0:
+        return []
+    return [len(axes) for axes in (*op.inputs_sig, op.outputs_sig[var.index])]
 
 
 def number_elements(shapes: Sequence[Shape]) -> list[np.ndarray]:

@@ -65,10 +65,7 @@ class Program:
     def __init__(self, expressions: Expressions, outputs: Sequence[Variable], rows: int | None = None) -> None:
         self._expressions = expressions
         self._rows = rows
-        roots = [
-            _Node(expressions.resolve(var), chunked=rows is not None and expressions.shape(var)[:1] == (rows,))
-            for var in outputs
-        ]
+        roots = [_Node(expressions.resolve(var), chunked=rows is not None and self._is_long(var)) for var in outputs]
         order = postorder(roots, self._sources)
         slots = {node: slot for slot, node in enumerate(order)}
         self._values: list[Any] = [None] * len(order)
@@ -104,7 +101,7 @@ class Program:
         expressions, inputs = self._expressions, self._expressions.inputs(var)
         if not inputs or ops.is_random(var):
             return ()
-        if expressions.shape(var)[:1] == (self._rows,):
+        if self._is_long(var):
             return ops.row_inputs(var, expressions.shape, self._rows or 0)
         # Only the condition of a parameter check gets here; it holds if it holds on every chunk.
         if ops.op_name(var) not in {"All", "MakeVector"}:

@@ -41,10 +41,11 @@ _SUPPORTS = {
             "LogNormal",
             "Pareto",
             "Weibull",
+            "Geometric",
+            "Wald",
         ],
         Fact.POSITIVE,
     ),
-    **dict.fromkeys(["Geometric", "Wald"], Fact.POSITIVE),
     **dict.fromkeys(
         ["Binomial", "BetaBinomial", "Categorical", "Multinomial", "NegativeBinomial", "Poisson"], Fact.NON_NEGATIVE
     ),

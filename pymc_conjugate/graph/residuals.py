@@ -56,9 +56,7 @@ def residuals(expressions: Expressions, factor: Factor) -> list[Residual] | None
 
 def precision_of(expressions: Expressions, cov: Variable) -> Variable | None:
     """The matrix whose inverse `cov` is, if it was written that way."""
-    cov = expressions.resolve(cov)
-    while ops.op_name(cov) == "DimShuffle" and cov.owner.op.is_left_expand_dims:
-        cov = expressions.resolve(cov.owner.inputs[0])
+    cov = expressions.unexpanded(cov)
     return cov.owner.inputs[0] if ops.op_name(cov) == "MatrixInverse" else None
 
 

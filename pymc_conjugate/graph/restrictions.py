@@ -7,8 +7,8 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pymc_conjugate.graph.incidence import row_density
 from pymc_conjugate.graph.model import Factor, Latent, ModelGraph
+from pymc_conjugate.graph.terms import row_density
 
 # Transforms whose forward map is finite exactly on their support, which has the latent's full dimension.
 _ONTO_OPEN_SETS = frozenset({"interval", "log", "logodds", "ordered"})

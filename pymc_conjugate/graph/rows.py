@@ -15,7 +15,6 @@ from pymc_conjugate.graph.expressions import Expressions, postorder
 type Labels = tuple[int | None, ...]
 """For each axis, the axis of the factor's value that it runs along; None if its entries are mixed."""
 
-_RESHAPES = frozenset({"Reshape", "JoinDims", "SplitDims"})
 _MATRIX_FUNCTIONS = frozenset({"Cholesky", "MatrixInverse"})
 _WORDS = {
     **dict.fromkeys(("Shape", "Shape_i"), "its length"),
@@ -113,7 +112,7 @@ def _rule(expressions: Expressions, var: Variable, labels: Labels) -> Iterator[t
     elif name == "Join":
         own = tuple(None if axis == op.axis % ndim else label for axis, label in enumerate(labels))
         yield from ((position, own) for position in range(len(inputs)))
-    elif name in _RESHAPES and ndim and labels and _keeps_rows(expressions, var):
+    elif name in ops.RESHAPES and ndim and labels and _keeps_rows(expressions, var):
         yield 0, (labels[0], *(None,) * (ndim - 1))
         yield from ((position, None) for position in range(1, len(inputs)))
     elif name == "Subtensor":

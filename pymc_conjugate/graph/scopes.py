@@ -4,6 +4,7 @@ A *scope* is an integer array that broadcasts to its expression's shape and has 
 of those elements in increasing order after any padding of -1. An Op without a rule reads all that its inputs read.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -23,23 +24,35 @@ class WideScopeError(Exception):
 
 
 def scope_of(
-    expressions: Expressions, output: Variable, seeds: Mapping[Variable, np.ndarray], mask: int, widest: int
+    expressions: Expressions,
+    output: Variable,
+    seeds: Mapping[Variable, np.ndarray],
+    mask: int,
+    widest: int,
+    small: int = 0,
 ) -> np.ndarray:
-    """The scope of `output`, given the numbers of the elements of `seeds`, which alone read the unknowns in `mask`."""
+    """The scope of `output`, given the numbers of the elements of `seeds`, which alone read the unknowns in `mask`.
 
-    def sources(var: Variable) -> list[Variable]:
-        return [] if var in seeds else [x for x in expressions.value_inputs(var) if expressions.mask(x) & mask]
+    Raises `WideScopeError` if a scope on the way is wider than `widest` and has more than `small` entries in all.
+    """
+
+    def require_narrow(shape: ops.Shape, width: int) -> None:
+        if width > widest and math.prod(shape) * width > small:
+            raise WideScopeError(width)
 
     output, scopes = expressions.resolve(output), {}
-    for var in postorder([output], sources):
+    for var in postorder([output], lambda var: [] if var in seeds else expressions.inputs_reading(var, mask)):
         if var in seeds:
             scopes[var] = seeds[var][..., None]
             continue
         skipped = int(ops.reads_shape_only(var))
         inputs = {i: scopes[x] for i, x in enumerate(expressions.inputs(var)) if i >= skipped and x in scopes}
-        found = _union(_parts(expressions, var, inputs))
-        if found.shape[-1] > widest:
-            raise WideScopeError(found.shape[-1])
+        parts = _parts(expressions, var, inputs)
+        shape = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
+        # A part that is wide already is refused before it is copied to every row.
+        require_narrow(shape, max((part.shape[-1] for part in parts), default=0))
+        found = _union(parts, shape)
+        require_narrow(shape, found.shape[-1])
         scopes[var] = found.reshape((1,) * (getattr(var.type, "ndim", 0) + 1 - found.ndim) + found.shape)
     return scopes[output]
 
@@ -53,13 +66,9 @@ def _tidied(scope: np.ndarray) -> np.ndarray:
     return scope[..., scope.shape[-1] - (scope >= 0).sum(axis=-1).max(initial=0) :]
 
 
-def _union(parts: Sequence[np.ndarray]) -> np.ndarray:
+def _union(parts: Sequence[np.ndarray], shape: ops.Shape) -> np.ndarray:
     if len(parts) == 1:
         return parts[0]
-    # A part that is wide already would be copied to every row before the caller could refuse it.
-    if wide := [part for part in parts if part.shape[-1] > 64]:
-        raise WideScopeError(wide[0].shape[-1])
-    shape = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
     spread = [np.broadcast_to(part, (*shape, part.shape[-1])) for part in parts]
     return _tidied(np.concatenate([np.empty((*shape, 0), dtype=int), *spread], axis=-1))
 
@@ -73,19 +82,26 @@ def _pooled(scope: np.ndarray, axes: Sequence[int] | None = None) -> np.ndarray:
     return _tidied(moved.reshape(*shape, scope.size // max(int(np.prod(shape)), 1)))
 
 
+def pooled_cores(scope: np.ndarray, core: int, extra: int = 0) -> np.ndarray:
+    """The union along an expression's last `core` axes, in whose place come `extra` axes of length one."""
+    batch = scope.shape[: scope.ndim - 1 - core]
+    pooled = _pooled(scope, range(len(batch), scope.ndim - 1))
+    return pooled.reshape(*batch, *(1,) * extra, pooled.shape[-1])
+
+
 def _parts(expressions: Expressions, var: Variable, inputs: Mapping[int, np.ndarray]) -> list[np.ndarray]:
     """Scopes whose union is that of `var`, from those of its inputs by position."""
     name = ops.op_name(var)
     if ops.is_elementwise(var) or name == "CheckParameterValue":
         return list(inputs.values())
     if any(scope.size > scope.shape[-1] for scope in inputs.values()) or name in {"Join", "MakeVector", *ops.UPDATING}:
-        moved = ops.moved_inputs(var)
         if name in _REDUCTIONS and var.owner.op.axis is not None:
             return [_pooled(inputs[0], var.owner.op.axis).squeeze(tuple(var.owner.op.axis))]
         if name == "Dot":
             return [_pooled(scope, [scope.ndim - 2 - position]) for position, scope in inputs.items()]
-        placing = [x for i, x in enumerate(expressions.inputs(var)) if i not in moved]
-        if moved and not expressions.mask(*placing):
+        if cores := ops.core_ndims(var):
+            return [pooled_cores(scope, cores[position], cores[-1]) for position, scope in inputs.items()]
+        if expressions.fixed_moves(var):
             return [_moved(expressions, var, inputs)]
         if name in ops.INDEXING and var.owner.inputs[1:] and ops.has_plain_indices(var):
             return _indexed(expressions, var, inputs)
@@ -93,20 +109,14 @@ def _parts(expressions: Expressions, var: Variable, inputs: Mapping[int, np.ndar
 
 
 def _moved(expressions: Expressions, var: Variable, inputs: Mapping[int, np.ndarray]) -> np.ndarray:
-    """Move the scopes as `var` moves elements. An index that reads an unknown is taken for zero."""
+    """Move the scopes as `var` moves elements."""
     moved, width = ops.moved_inputs(var), max(scope.shape[-1] for scope in inputs.values())
     scopes = [inputs.get(position, np.empty(0, dtype=int)) for position in moved]
     numbers = dict(zip(moved, ops.number_elements([scope.shape[:-1] for scope in scopes]), strict=True))
     listed = np.full((sum(part.size for part in numbers.values()), width), -1)
     for scope, rows in zip(scopes, numbers.values(), strict=True):
         listed[rows, width - scope.shape[-1] :] = scope
-    arguments = [
-        np.broadcast_to(numbers[position], expressions.shape(source))
-        if position in numbers
-        else (expressions.stand_in if expressions.mask(source) else expressions.value)(source)
-        for position, source in enumerate(expressions.inputs(var))
-    ]
-    return listed[ops.mover(var)(*arguments)]
+    return listed[expressions.moved(var, numbers)]
 
 
 def _indexed(expressions: Expressions, var: Variable, inputs: Mapping[int, np.ndarray]) -> list[np.ndarray]:

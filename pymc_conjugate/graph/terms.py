@@ -1,23 +1,43 @@
 """Splits a log density into terms whose elements each read as little as possible."""
 
-from collections.abc import Sequence
-from functools import cache
-from typing import Any
+from dataclasses import replace
+from functools import cache, reduce
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.logprob.basic import logp
 from pytensor.graph.basic import Variable
-from pytensor.tensor.random.op import RandomVariable
-from pytensor.tensor.random.type import random_generator_type
 
-from pymc_conjugate.graph import distributions, ops
+from pymc_conjugate.graph import ops
+from pymc_conjugate.graph.density import log_density
 from pymc_conjugate.graph.expressions import Expressions, postorder
+from pymc_conjugate.graph.links import chosen_probability
 from pymc_conjugate.graph.model import Factor, ModelGraph
-from pymc_conjugate.graph.program import Program
-from pymc_conjugate.numerics import State
 
 _SIGNS = {"Sum": (1,), "DimShuffle": (1,), "Neg": (-1,), "Sub": (1, -1)}
+
+_densities: WeakKeyDictionary[Factor, Variable] = WeakKeyDictionary()
+
+
+def row_density(graph: ModelGraph, factor: Factor) -> Variable:
+    """A factor's log density without its weight, in which an invalid parameter spoils only its own rows."""
+    if factor not in _densities:
+        expressions = graph.expressions
+        if factor.kind == "Categorical" and not expressions.mask(factor.value) and _is_from_dirichlet(graph, factor):
+            rows = pt.log(chosen_probability(expressions, factor.params["p"], factor.value))
+        else:
+            rows, own, others = _split_checks(expressions, log_density(graph, replace(factor, weight=None)))
+            if conditions := own + [condition.all() for condition in others]:
+                # A sum costs less than a switch over every row, and the conditions are mostly small.
+                rows = rows + _log_indicator(reduce(pt.and_, conditions))
+        _densities[factor] = rows
+    return _densities[factor]
+
+
+def _is_from_dirichlet(graph: ModelGraph, factor: Factor) -> bool:
+    """Whether the probabilities need no check, which would read the whole vector of them for every row."""
+    parents = graph.expressions.names(graph.expressions.mask(factor.params["p"]))
+    return all(graph.latents[name].discrete or graph.factors[name].kind == "Dirichlet" for name in parents)
 
 
 def additive_terms(expressions: Expressions, density: Variable) -> list[Variable]:
@@ -30,7 +50,7 @@ def additive_terms(expressions: Expressions, density: Variable) -> list[Variable
         for part, factor in summands(var):
             weights[part] = weights.get(part, 0.0) + weight * factor
         if not summands(var):
-            parts = _checked_by_row(expressions, var) if weight > 0 else [var]
+            parts = _checked_terms(expressions, var) if weight > 0 else [var]
             terms += [part if weight == 1 else np.float64(weight) * part for part in parts]
     return terms
 
@@ -40,7 +60,7 @@ def unclaimed_terms(expressions: Expressions, rows: Variable) -> list[Variable]:
     is_claimed, _, density = expressions.inputs(rows)
     while ops.op_name(density) == "Alloc":
         density = expressions.inputs(density)[0]
-    return _checked_by_row(expressions, density, pt.broadcast_to(is_claimed, expressions.shape(rows)))
+    return _checked_terms(expressions, density, pt.broadcast_to(is_claimed, expressions.shape(rows)))
 
 
 def _summands(expressions: Expressions, var: Variable) -> list[tuple[Variable, float]]:
@@ -63,64 +83,49 @@ def _summands(expressions: Expressions, var: Variable) -> list[tuple[Variable, f
     return [(x, sign * times) for x, sign, times in zip(inputs, signs, repeats, strict=True)]
 
 
-def _checked_by_row(expressions: Expressions, var: Variable, skipped: Variable | None = None) -> list[Variable]:
-    """PyMC makes all rows impossible if one has an invalid parameter. Making that row impossible gives the same sum."""
-    checks = []
-    while ops.op_name(var) == "CheckParameterValue":
-        var, *conditions = expressions.inputs(var)
-        checks += conditions
+def _checked_terms(expressions: Expressions, density: Variable, skipped: Variable | None = None) -> list[Variable]:
+    """A density, less any `skipped` rows, and its parameter checks as terms. Those made row by row join their rows."""
+    rows, own, others = _split_checks(expressions, density)
+    rows = rows if skipped is None else pt.switch(skipped, 0.0, rows)
+    for condition in own:
+        if expressions.shape(rows) and expressions.shape(condition) == expressions.shape(rows):
+            rows = pt.switch(condition, rows, -np.inf)
+        else:
+            others.append(condition)
+    return [rows, *map(_log_indicator, others)]
+
+
+def _split_checks(expressions: Expressions, density: Variable) -> tuple[Variable, list[Variable], list[Variable]]:
+    """A density without its parameter checks, the checks that broadcast to its rows, and the other checks.
+
+    PyMC makes all rows impossible if one has an invalid parameter. Making that row impossible gives the same sum.
+    """
+    rows, checks = expressions.resolve(density), list[Variable]()
+    while (name := ops.op_name(rows)) in {"CheckParameterValue", "Alloc"}:
+        inner, *conditions = expressions.inputs(rows)
+        if name == "Alloc" and expressions.shape(inner) != expressions.shape(rows):
+            break
+        rows = inner
+        checks += conditions if name != "Alloc" else []
 
     def parts(check: Variable) -> list[Variable]:
         return expressions.inputs(check) if ops.op_name(check) in {"All", "MakeVector"} else []
 
-    var = var if skipped is None else pt.switch(skipped, 0.0, var)
-    rows, apart = expressions.shape(var) if checks else (), []
+    own, others = [], []
     for check in postorder(checks, parts):
         if parts(check) or (not expressions.mask(check) and np.all(expressions.value(check))):
             continue
-        shape = expressions.shape(check)
-        if rows and rows in (shape, shape[:-1]):
-            var = pt.switch(check if shape == rows else check.all(axis=-1), var, -np.inf)
+        shape = expressions.shape(rows)
+        by_row = (
+            check.all(axis=tuple(range(len(shape), check.type.ndim))) if check.type.ndim > len(shape) > 0 else check
+        )
+        lengths = zip(expressions.shape(by_row)[::-1], shape[::-1], strict=False)
+        if by_row.type.ndim <= len(shape) and all(length in {1, full} for length, full in lengths):
+            own.append(by_row)
         else:
-            apart.append(pt.switch(check, 0.0, -np.inf))
-    return [var, *apart]
+            others.append(check)
+    return rows, own, others
 
 
-@cache
-def _template(op: RandomVariable, forms: tuple[tuple[str, ops.Shape], ...]) -> Program:
-    expressions, inputs = Expressions(), [pt.tensor(dtype=dtype, shape=shape) for dtype, shape in forms]
-    for position, var in enumerate(inputs):
-        expressions.add_unknown(str(position), var)
-    rv = op.make_node(random_generator_type(), None, *inputs[1:]).out
-    return Program(expressions, [logp(rv, inputs[0], warn_rvs=False)])
-
-
-class SharedDensity:
-    """PyMC's density of a factor with one row, called like a `Program`.
-
-    Building a density's expression costs far more than filling a small table, so factors of one form share it.
-    """
-
-    def __init__(self, graph: ModelGraph, factor: Factor) -> None:
-        assert factor.rv is not None
-        op, expressions = factor.rv.owner.op, graph.expressions
-        inputs: Sequence[Any] = [factor.value, *op.dist_params(factor.rv.owner)]
-        self._inputs = Program(expressions, inputs)
-        self._density = _template(op, tuple((var.type.dtype, expressions.shape(var)) for var in inputs))
-
-    @staticmethod
-    def serves(graph: ModelGraph, factor: Factor) -> bool:
-        """Whether the factor is one draw from a plain distribution of PyMC's."""
-        rv = factor.rv
-        is_plain = rv is not None and isinstance(rv.owner.op, RandomVariable) and distributions.is_builtin(rv)
-        # Only the whole expression lets the log of a sigmoid be taken stably.
-        is_plain &= all(ops.op_name(graph.expressions.resolve(x)) != "Sigmoid" for x in factor.params.values())
-        return is_plain and factor.weight is None and not graph.rows(factor)
-
-    def __call__(self, state: State) -> list[np.ndarray]:
-        """The log density at each value of the batch."""
-        return self._density({str(position): value for position, value in enumerate(self._inputs(state))})
-
-    def work(self, state: State) -> int:
-        """Roughly how many array elements one value of the batch costs."""
-        return self._inputs.work(state) + 20
+def _log_indicator(condition: Variable) -> Variable:
+    return pt.switch(condition, 0.0, -np.inf)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_conjugate.graph import ops
@@ -28,7 +27,7 @@ def threshold_breaks(
         if (breaks := _comparison_breaks(expressions, var, name, values)) is not None:
             seeds[var] = breaks
             return []
-        return [source for source in expressions.value_inputs(var) if expressions.mask(source) & bit]
+        return expressions.inputs_reading(var, bit)
 
     roots = [expressions.resolve(var) for var in outputs if expressions.mask(var) & bit]
     if any(expressions.unknown(var) for var in postorder(roots, sources)):
@@ -71,14 +70,3 @@ def _comparison_breaks(expressions: Expressions, var: Variable, name: str, value
     if not np.all(np.diff(levels) >= 0) or np.abs(levels).max() >= 2**53:
         return None
     return np.asarray(np.searchsorted(levels, points, side="left" if ties_above else "right"))
-
-
-def fixed_at(expressions: Expressions, output: Variable, latent: Variable, value: np.ndarray) -> Variable:
-    """`output` with a constant in place of a latent."""
-    bit, output = expressions.mask(latent), expressions.resolve(output)
-    copies = {latent: pt.constant(value, dtype=latent.type.dtype)}
-    for var in postorder([output], lambda var: [x for x in expressions.inputs(var) if expressions.mask(x) & bit]):
-        if var not in copies and expressions.mask(var) & bit:
-            inputs = [copies.get(source, source) for source in expressions.inputs(var)]
-            copies[var] = var.owner.op.make_node(*inputs).outputs[var.index]
-    return copies.get(output, output)

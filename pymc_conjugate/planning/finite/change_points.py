@@ -14,11 +14,11 @@ from pymc_conjugate.families.elimination import Elimination
 from pymc_conjugate.families.messages import Message
 from pymc_conjugate.families.quadratic import Quadratic, Rows, scramble
 from pymc_conjugate.graph.density import Total
-from pymc_conjugate.graph.expressions import Expressions
+from pymc_conjugate.graph.expressions import Expressions, fixed_at
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.program import Program
 from pymc_conjugate.graph.residuals import Residual
-from pymc_conjugate.graph.thresholds import fixed_at, threshold_breaks
+from pymc_conjugate.graph.thresholds import threshold_breaks
 from pymc_conjugate.numerics import LOG_2PI, State, compact
 from pymc_conjugate.planning.blocks import Block, Candidate
 from pymc_conjugate.planning.finite.scaled import ScaledBlock

@@ -13,7 +13,8 @@ from pymc_conjugate.graph.density import Total, log_density
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.program import Program
 from pymc_conjugate.graph.scopes import WideScopeError, scope_of
-from pymc_conjugate.graph.terms import SharedDensity, additive_terms, unclaimed_terms
+from pymc_conjugate.graph.shared_density import SharedDensity
+from pymc_conjugate.graph.terms import additive_terms, unclaimed_terms
 from pymc_conjugate.graph.thresholds import threshold_breaks
 from pymc_conjugate.numerics import State, batch_size, select
 from pymc_conjugate.planning.blocks import Block, Candidate

@@ -15,10 +15,10 @@ from pymc_conjugate.families.base import Family
 from pymc_conjugate.families.beta import Beta
 from pymc_conjugate.families.gamma import Gamma
 from pymc_conjugate.graph.density import joint_density
-from pymc_conjugate.graph.incidence import Incidence, colour_classes, incidence, row_density
+from pymc_conjugate.graph.incidence import Incidence, colour_classes, incidence
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.program import Program
-from pymc_conjugate.graph.terms import additive_terms
+from pymc_conjugate.graph.terms import additive_terms, row_density
 from pymc_conjugate.numerics import State, batch_size, total
 from pymc_conjugate.planning.marginal import disagreement
 from pymc_conjugate.planning.scalar_links import ChildLink, link_child
