@@ -79,7 +79,8 @@ def log_evidence(model: BaseModel | None = None, *, random_seed: RandomState = N
     ------
     ValueError
         If the model's density is not known to be normalised: it has an improper prior, a Potential, a transform
-        that may restrict a support, CAR, ICAR, LKJCholeskyCov, a custom distribution or ``total_size``.
+        that may restrict a support, CAR, ICAR, a custom distribution, ``total_size``, or LKJCholeskyCov with an
+        ``sd_dist`` whose support is not the positive numbers.
     NotConjugateError
         If too little integrates out.
 

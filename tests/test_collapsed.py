@@ -7,6 +7,7 @@ import pytest
 import scipy
 from arviz_stats.base import array_stats
 from helpers import PYTHON, QUIET, assert_matches, build, gaussian_reference, quadrature
+from scipy import stats
 
 import pymc_conjugate as pmc
 from pymc_conjugate.engines.diagnostics import convergence_warnings, ess_and_rhat
@@ -204,6 +205,25 @@ UNNORMALISED = {
 def test_evidence_is_refused_unless_the_density_is_normalised(case):
     with pytest.raises(ValueError, match="normalised.*" + ("transform" if case == "Potential" else case.strip())):
         pmc.log_evidence(build(UNNORMALISED[case]))
+
+
+def correlated_pair(size, eta, scales):
+    chol, _, _ = pm.LKJCholeskyCov("chol", n=size, eta=eta, sd_dist=scales)
+    pm.Normal("y", pm.MvNormal("b", np.zeros(size), chol=chol)[-1], 1, observed=0.7)
+
+
+@pytest.mark.parametrize(("size", "eta"), [(2, 0.8), (2, 4), (3, 1), (3, 2.5)])
+def test_evidence_under_an_lkj_prior_is_that_under_its_scale_alone(size, eta):
+    found = pmc.log_evidence(build(lambda: correlated_pair(size, eta, pm.Gamma.dist(3, 2))), random_seed=1)
+    wanted = stats.gamma(3, scale=0.5).expect(lambda scale: stats.norm.pdf(0.7, 0, np.hypot(scale, 1)))
+    assert found.value == pytest.approx(np.log(wanted), abs=4 * found.error)
+    assert found.error < 0.02
+
+
+@pytest.mark.parametrize("scales", [pm.Normal, pm.HalfFlat])
+def test_evidence_is_refused_where_an_lkj_prior_loses_mass(scales):
+    with pytest.raises(ValueError, match="normalised"):
+        pmc.log_evidence(build(lambda: correlated_pair(2, 2, scales.dist())))
 
 
 def test_rounding_far_out_in_a_heavy_tail_makes_no_false_mode():
