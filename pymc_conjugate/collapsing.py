@@ -8,7 +8,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.model.core import BaseModel
 from pymc.util import RandomState, get_random_generator
-from xarray import Dataset, DataTree
+from xarray import DataArray, Dataset, DataTree
 
 from pymc_conjugate.engines.collapsed import draw_blocks
 from pymc_conjugate.engines.collapsed_nuts.typical import survey_of
@@ -158,7 +158,7 @@ def _given(posterior: Dataset, marginal: Marginal) -> State:
         draws, shape = posterior[name], marginal.graph.shape(name)
         if not {"chain", "draw"} <= set(draws.dims) or not draws.sizes["chain"] * draws.sizes["draw"]:
             raise BadInputError(f"The draws of {name} need the dimensions chain and draw, with at least one of each.")
-        values = draws.transpose("chain", "draw", ...).values
+        values = _in_model_order(draws, marginal.graph.model).values
         if values.shape[2:] != shape:
             raise BadInputError(f"The draws of {name} have the shape {values.shape[2:]}, but the model's is {shape}.")
         dtype = int if marginal.graph.latents[name].discrete else float
@@ -168,6 +168,18 @@ def _given(posterior: Dataset, marginal: Marginal) -> State:
         if dtype is float and np.isnan(Unconstrained(marginal.graph, [name]).unconstrain(state)).any():
             raise BadInputError(f"Some draws of {name} lie outside its support.")
     return state
+
+
+def _in_model_order(draws: DataArray, model: BaseModel) -> DataArray:
+    """Undo any sorting or transposing of labelled dims."""
+    dims = [dim for dim in model.named_vars_to_dims.get(draws.name, ()) if dim in draws.dims]
+    if len(dims) == draws.ndim - 2:
+        draws = draws.transpose(..., *dims)
+    for dim in dims:
+        given, wanted = draws.get_index(dim), list(model.coords.get(dim) or range(draws.sizes[dim]))
+        if given.is_unique and set(given) == set(wanted):
+            draws = draws.isel({dim: given.get_indexer(wanted)})
+    return draws.transpose("chain", "draw", ...)
 
 
 def _merged(tree: DataTree, recovered: DataTree) -> DataTree:

@@ -302,6 +302,24 @@ def test_recover_names_what_is_wrong_with_the_tree(draws, message):
         pmc.recover(tree_of(**draws), build(schools))
 
 
+def test_recover_follows_labels_that_were_sorted_or_transposed():
+    with pm.Model(coords={"row": ["b", "a"], "column": [7, 3]}) as model:
+        centre = pm.Laplace("centre", 0, 1, dims=("row", "column"))
+        pm.Normal("y", pm.Normal("x", centre, 1e-3, dims=("row", "column")), observed=np.zeros((2, 2)))
+    centres = (("chain", "draw", "row", "column"), np.arange(4.0).reshape(1, 1, 2, 2))
+    posterior = Dataset({"centre": centres}, {dim: list(labels) for dim, labels in model.coords.items()})
+    tree = DataTree.from_dict({"posterior": posterior.sortby("row").transpose("column", ...)})
+    found = pmc.recover(tree, model, random_seed=1)["posterior"]
+
+    assert abs(found["x"] - found["centre"]).max() < 0.01
+
+
+def test_an_invalid_scale_has_no_density():
+    collapsed = pmc.collapse(build(lambda: pm.Normal("y", pm.Normal("m"), pm.Laplace("s", 1, 1), observed=Y)))
+
+    assert logp_at(collapsed, s=-1.0) == -np.inf
+
+
 def test_recover_wants_the_original_model():
     with pytest.raises(ValueError, match="original"):
         pmc.recover(tree_of(tau=[1.0]), pmc.collapse(build(schools)))

@@ -29,5 +29,4 @@ def scalar_term(graph: ModelGraph, block: ScalarBlock) -> Variable:
         varying = [block.send(link.child(batch_of_one(link.inputs)), block.shape) for link, _ in block.varying]
         messages = block.fixed + varying
         evidence = ScalarConditional(block, prior, reduce(Message.plus, messages) if messages else None).log_evidence
-    evidence = pt.as_tensor(expression(evidence))
-    return pt.switch(pt.isnan(evidence), -np.inf, evidence)
+    return pt.as_tensor(expression(evidence))
