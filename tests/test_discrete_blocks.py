@@ -11,6 +11,7 @@ from helpers import QUIET, assert_matches, build
 from scipy import special, stats
 
 import pymc_conjugate as pmc
+from pymc_conjugate.errors import DerivationWarning
 from pymc_conjugate.planning.finite import change_points, tables
 from pymc_conjugate.planning.planner import Planner
 
@@ -229,6 +230,16 @@ def test_a_change_in_a_mean_far_from_zero_loses_no_accuracy():
 
     for found, wanted in zip(shifted(1e7), shifted(0.0), strict=True):
         np.testing.assert_allclose(found, wanted, rtol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["exact", "collapsed"])
+def test_a_failed_check_is_the_reason_given(method, monkeypatch):
+    monkeypatch.setattr(tables, "prefix_sums", lambda sides: sides[0, 1:])
+    with pm.Model():
+        scale = pm.HalfNormal("sigma") if method == "collapsed" else 1
+        pm.Laplace("y", pm.DiscreteUniform("change", 0, 39) < T, scale, observed=REALS)
+        with pytest.warns(DerivationWarning), pytest.raises(pmc.NotConjugateError, match=r"change: .* disagrees"):
+            pmc.sample(method=method, **QUIET)
 
 
 def test_two_ordered_change_points():

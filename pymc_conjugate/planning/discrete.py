@@ -1,11 +1,15 @@
 """Plans exact inference over finite discrete variables, with the conjugate blocks below them integrated out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.graph.finite_bounds import finite_bounds
+from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.planning.blocks import Candidate
 from pymc_conjugate.planning.route import Route
 from pymc_conjugate.planning.structure import Structure
@@ -32,11 +36,7 @@ def finite_latents(structure: Structure) -> list[str]:
     """The discrete latents, or `NotConjugateError` if there are none or one has no finite set of values."""
     graph = structure.graph
     names = [name for name, latent in graph.latents.items() if latent.discrete]
-    if not names:
-        raise NotConjugateError(structure.left_over([]))
-    from pymc_conjugate.planning.finite.sites import is_finite
-
-    if not all(is_finite(graph, name) for name in names):
+    if not names or not all(finite_bounds(graph, name) for name in names):
         raise NotConjugateError(structure.left_over([]))
     return names
 
@@ -57,6 +57,15 @@ def require_affordable(network: "Network") -> None:
         )
 
 
+@contextmanager
+def shown_to_user() -> Iterator[None]:
+    """Once a planner applies, its refusal is the one to show; `Planner` knows such a refusal by its plain text."""
+    try:
+        yield
+    except NotConjugateError as error:
+        raise NotConjugateError(str(error)) from None
+
+
 def plan(structure: Structure, *, forced: bool) -> Discrete:
     """The exact posterior, checked against the model, or `NotConjugateError`."""
     graph, names = structure.graph, finite_latents(structure)
@@ -67,6 +76,11 @@ def plan(structure: Structure, *, forced: bool) -> Discrete:
     chosen = structure.independent([*structure.compounds, *scaled_candidates(structure, finite), *alone])
     if (reasons := structure.left_over(chosen)).keys() != set(names):
         raise NotConjugateError(reasons)
+    return _solved(graph, names, chosen)
+
+
+@shown_to_user()
+def _solved(graph: ModelGraph, names: list[str], chosen: list[Candidate]) -> Discrete:
     from pymc_conjugate.planning.finite.impossible import impossible
     from pymc_conjugate.planning.finite.network import Network
 

@@ -8,7 +8,7 @@ import numpy as np
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.density import Unconstrained
 from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS, Collapsed, valid_state
-from pymc_conjugate.planning.discrete import finite_latents, require_affordable, treatments
+from pymc_conjugate.planning.discrete import finite_latents, require_affordable, shown_to_user, treatments
 from pymc_conjugate.planning.structure import Structure
 from pymc_conjugate.text import listed
 
@@ -80,12 +80,13 @@ def plan(structure: Structure, *, forced: bool) -> DiscreteCollapsed:
         if latent.transform is not None and (bounding := sites.read_by(expressions.mask(latent.forward()))):
             raise NotConjugateError(f"the bounds of {name} depend on {bounding[0]}")
     require_cheap(12 * int(sites.sizes.sum()))
-    network, rng = Network(graph, names, chosen, graph.factors.values()), np.random.default_rng(0)
-    require_affordable(network)
-    work = network.work(space.constrain(np.zeros((1, space.size)))[0])
-    require_cheap(work)
-    marginal = SummedMarginal(network)
-    marginal.verify(valid_state(marginal, space, rng), rng)
+    with shown_to_user():
+        network, rng = Network(graph, names, chosen, graph.factors.values()), np.random.default_rng(0)
+        require_affordable(network)
+        work = network.work(space.constrain(np.zeros((1, space.size)))[0])
+        require_cheap(work)
+        marginal = SummedMarginal(network)
+        marginal.verify(valid_state(marginal, space, rng), rng)
     integrated = [name for candidate in chosen for name in candidate.names]
     integrating = f", integrating out {listed(integrated)}" if integrated else ""
     return DiscreteCollapsed(

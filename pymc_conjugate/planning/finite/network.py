@@ -293,7 +293,3 @@ class NetworkConditional:
         codes = np.arange(sizes[numbers].max(initial=1))
         entries = np.minimum((np.cumsum(sizes) - sizes)[numbers] + codes, len(singles) - 1)
         return np.moveaxis(singles[entries], -1, 0) * (codes < sizes[numbers])
-
-    def marginals(self) -> State:
-        """`marginal` for every latent."""
-        return {name: self.marginal(name) for name in self._sites.numbers}
