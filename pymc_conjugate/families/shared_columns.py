@@ -3,62 +3,141 @@
 A mixture's components mostly read the same few columns of data, such as 1, y and its square.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 import scipy
 
-from pymc_conjugate.families.row_forms import Factored, Form, Picked, Squares
+from pymc_conjugate.families.row_forms import Factored, Form, Matrix, Picked, Squares
 
 # Past this many columns, their products take more memory and time than the forms would.
 _MOST_COLUMNS = 12
+_MOST_PRODUCTS = _MOST_COLUMNS * (_MOST_COLUMNS + 1) // 2
+
+
+class _Term(NamedTuple):
+    """Adds statistics, each times a coefficient and two columns, to the log odds of one value."""
+
+    value: int
+    ids: np.ndarray
+    left: np.ndarray
+    right: np.ndarray
+    coefficient: np.ndarray
+
+
+class _Quadratics:
+    """For each value, a quadratic in some columns whose multipliers are linear in the statistics. Column 0 is 1."""
+
+    def __init__(self, values: int, width: int, terms: Sequence[_Term]) -> None:
+        terms = [_Term(0, *np.zeros((3, 0), dtype=np.intp), np.zeros(0)), *terms]
+        value = np.repeat([term.value for term in terms], [len(term.ids) for term in terms])
+        self.ids, left, right, self.coefficients = map(np.concatenate, zip(*(term[1:] for term in terms), strict=True))
+        pairs, place = np.unique(np.maximum(left, right) * width + np.minimum(left, right), return_inverse=True)
+        self.pairs = [divmod(pair, width) for pair in pairs.tolist()]
+        self.shape, self.cells = (values, len(pairs)), value * len(pairs) + place
+        self.sums = scipy.sparse.csc_array(
+            (self.coefficients, self.cells, np.arange(len(place) + 1)), (values * len(pairs), len(place))
+        )
 
 
 class SharedColumns:
-    """Sums, for each value of a label, those of its forms that need only a few dense columns of `count` rows.
+    """Sums, for each value of a label, those of its forms that need only a few dense columns.
 
     Attributes
     ----------
+    shape
+        How many values and rows there are.
     others
         The remaining forms, each with its value.
     """
 
-    def __init__(self, count: int, forms: Sequence[Sequence[Form]]) -> None:
-        self.others: list[tuple[int, Form]] = []
-        columns, no_ids = [np.ones(count)], np.zeros(0, dtype=np.intp)
-        entries = [(no_ids, no_ids, no_ids, np.zeros(0))]
-        for value, own in enumerate(forms):
-            for form in own:
-                factored = form.factored() if isinstance(form, Picked | Squares) else None
-                if factored is None or (found := _as_products(factored, columns)) is None:
-                    self.others.append((value, form))
-                else:
-                    entries.append((form.ids, np.full(len(form.ids), value), *found))
-        self._ids, values, pairs, coefficients = map(np.concatenate, zip(*entries, strict=True))
-        pairs, place = np.unique(pairs, return_inverse=True)
-        self._products = np.empty((len(pairs), count))
-        for pair, product in zip(pairs, self._products, strict=True):
-            np.multiply(columns[pair // _MOST_COLUMNS], columns[pair % _MOST_COLUMNS], out=product)
-        self._shape, self._cells, self._coefficients = (
-            (len(forms), len(pairs)),
-            values * len(pairs) + place,
-            coefficients,
-        )
-        self._sums = scipy.sparse.csc_array(
-            (coefficients, self._cells, np.arange(len(place) + 1)), (len(forms) * len(pairs), len(place))
-        )
+    def __init__(self, quadratics: _Quadratics, columns: Sequence[np.ndarray], others: Sequence[tuple[int, Form]] = ()):
+        self.shape, self.others, self._quadratics = (quadratics.shape[0], len(columns[0])), others, quadratics
+        self._products = np.empty((len(quadratics.pairs), len(columns[0])))
+        for (left, right), product in zip(quadratics.pairs, self._products, strict=True):
+            np.multiply(columns[left], columns[right], out=product)
+
+    @classmethod
+    def of(cls, values: int, count: int, forms: Sequence[tuple[int, Form]]) -> Self:
+        """From forms of `count` rows, each with its value, by comparing their columns."""
+        columns, terms, others = [np.ones(count)], [], []
+        for value, form in forms:
+            factored = form.factored() if isinstance(form, Picked | Squares) else None
+            if factored is None or (found := _as_products(factored, columns)) is None:
+                others.append((value, form))
+            else:
+                terms.append(_Term(value, form.ids, *found))
+        return cls(_Quadratics(values, len(columns), terms), columns, others)
 
     def rows(self, statistics: np.ndarray) -> np.ndarray:
         """The sums as (value, ..., row), from all statistics, which may have a leading batch axis."""
-        multipliers = (self._sums @ statistics[..., self._ids].T).reshape(*self._shape, *statistics.shape[:-1])
-        return multipliers.swapaxes(1, -1) @ self._products
+        own, batch = self._quadratics, statistics.shape[:-1]
+        multipliers = (own.sums @ statistics[..., own.ids].T).reshape(*own.shape, *batch).swapaxes(1, -1)
+        stacked = multipliers.reshape(own.shape[0] * math.prod(batch), own.shape[1])
+        return (stacked @ self._products).reshape(own.shape[0], *batch, -1)
 
     def add(self, weights: np.ndarray, totals: np.ndarray, scale: float) -> None:
         """Add the coefficients of the statistics, under weights as (value, row), to `totals`."""
-        np.add.at(totals, self._ids, scale * self._coefficients * (weights @ self._products.T).ravel()[self._cells])
+        own = self._quadratics
+        np.add.at(totals, own.ids, scale * own.coefficients * (weights @ self._products.T).ravel()[own.cells])
 
 
-def _as_products(form: Factored, columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:
+class Origin(NamedTuple):
+    """In the first row of a matrix, each column is `scale * (level + data[element])`; an element of -1 adds nothing."""
+
+    element: np.ndarray
+    level: np.ndarray
+    scale: float
+
+
+class SquaresAroundMean(Squares):
+    """Squares of data less a mean that all rows share."""
+
+    def __init__(self, matrix: Matrix, number: Callable[..., np.ndarray], scale: float, origin: Origin) -> None:
+        super().__init__(matrix, number, scale)
+        self.origin = origin
+
+    def coefficients(self) -> np.ndarray:
+        """What multiplies each statistic, beside the two columns of data."""
+        element, level, scale = self.origin
+        multiples = scale * np.where(element < 0, level, 1.0)
+        return self._scale * np.outer(multiples, multiples).ravel()
+
+
+def shared_quadratics(
+    values: int, forms: Sequence[tuple[int, np.ndarray | None, Form]]
+) -> Callable[[np.ndarray], SharedColumns] | None:
+    """Reads any labels that differ from the first only in their data, or None if its forms do not show how.
+
+    Each form comes with its value, and its data as (label, number).
+    """
+    tables = {id(table): table for _, table, _ in forms if table is not None}
+    sources, terms, first = dict[tuple[int, int, float], int](), [], np.zeros(1, dtype=np.intp)
+    for value, table, form in forms:
+        if isinstance(form, SquaresAroundMean) and table is not None:
+            places = [
+                sources.setdefault((id(table), element % table.size, level), len(sources) + 1) if element >= 0 else 0
+                for element, level in zip(form.origin.element.tolist(), form.origin.level.tolist(), strict=True)
+            ]
+            left, right = np.repeat(places, len(places)), np.tile(places, len(places))
+            terms.append(_Term(value, form.ids, left, right, form.coefficients()))
+        elif isinstance(form, Picked):
+            terms.append(_Term(value, form.ids, first, first, form.summed(np.ones(1))))
+        else:
+            return None
+    quadratics = _Quadratics(values, len(sources) + 1, terms)
+
+    def read(labels: np.ndarray) -> SharedColumns:
+        data = {key: table.take(labels, axis=0) for key, table in tables.items()}
+        columns = [np.add(data[key][:, number], level, dtype=float) for key, number, level in sources]
+        return SharedColumns(quadratics, [np.ones(len(labels)), *columns])
+
+    return read if len(quadratics.pairs) <= _MOST_PRODUCTS else None
+
+
+def _as_products(form: Factored, columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
     """Each statistic's pair among `columns`, which gains the new ones, and its coefficient. None if they do not fit."""
     known, places, multiples = list(columns), np.zeros(len(form.columns), dtype=np.intp), np.ones(len(form.columns))
     for number, column in enumerate(form.columns):
@@ -71,9 +150,7 @@ def _as_products(form: Factored, columns: list[np.ndarray]) -> tuple[np.ndarray,
         if places[number] == len(known):
             known.append(column)
     columns[:] = known
-    left, right = places[form.left], places[form.right]
-    pairs = np.maximum(left, right) * _MOST_COLUMNS + np.minimum(left, right)
-    return pairs, form.coefficient * multiples[form.left] * multiples[form.right]
+    return places[form.left], places[form.right], form.coefficient * multiples[form.left] * multiples[form.right]
 
 
 def _are_equal(left: np.ndarray, right: np.ndarray) -> bool:

@@ -11,7 +11,8 @@ from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.numerics import State, select, slices
 from pymc_conjugate.planning.variational.global_step import Globals
-from pymc_conjugate.planning.variational.local import LabelBatch, Local
+from pymc_conjugate.planning.variational.labels import LabelBatch
+from pymc_conjugate.planning.variational.local import Local
 from pymc_conjugate.planning.variational.objective import Objective, chunks
 from pymc_conjugate.planning.variational.unobserved import draw_left_out
 

@@ -9,7 +9,8 @@ import scipy
 from pymc_conjugate.engines.variational.ascent import Climb, Point, climb, update_globals
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import EPSILON
-from pymc_conjugate.planning.variational.local import Batch, LabelBatch, Local
+from pymc_conjugate.planning.variational.labels import LabelBatch
+from pymc_conjugate.planning.variational.local import Batch, Local
 from pymc_conjugate.planning.variational.objective import Objective
 
 STARTS = 8

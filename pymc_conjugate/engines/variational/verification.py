@@ -15,7 +15,8 @@ from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.program import Program, chunkable_rows
 from pymc_conjugate.numerics import EPSILON, State, select
 from pymc_conjugate.planning.marginal import MOST_NOISE, disagreement
-from pymc_conjugate.planning.variational.local import LabelBatch, Local
+from pymc_conjugate.planning.variational.labels import LabelBatch
+from pymc_conjugate.planning.variational.local import Local
 from pymc_conjugate.planning.variational.objective import Objective
 from pymc_conjugate.planning.variational.statistics import IMPOSSIBLE
 

@@ -21,10 +21,12 @@ from pymc_conjugate.planning import reasons
 from pymc_conjugate.planning.basis import Basis
 from pymc_conjugate.planning.gaussian_sets import GaussianSets
 from pymc_conjugate.planning.variational.global_step import GlobalStep
-from pymc_conjugate.planning.variational.local import add_forms, gaussian_stand_in, label_local, tangent_local
+from pymc_conjugate.planning.variational.labels import label_local
+from pymc_conjugate.planning.variational.local import Local, add_forms
 from pymc_conjugate.planning.variational.marginals import Support
 from pymc_conjugate.planning.variational.sites import Site, Sites
 from pymc_conjugate.planning.variational.statistics import Statistics
+from pymc_conjugate.planning.variational.tangents import gaussian_stand_in, tangent_local
 
 CHUNK_ROWS = 1 << 14
 """Rows are read this many at a time, which keeps their arrays in the processor's cache."""
@@ -89,8 +91,11 @@ class Objective:
         features = Monomials(graph.expressions, {name: graph.shape(name) for name in others}, positive)
         self.statistics = Statistics(features, self.basis.size - 1)
         sites = Sites(graph, self.layout, self.basis, self.statistics)
-        self.locals = [label_local(sites, label) for label in labels.values()]
-        self.locals += [tangent_local(sites, graph.factors[name], stand_in) for name, stand_in in stand_ins.items()]
+        self._make_locals = lambda: [
+            *(label_local(sites, label) for label in labels.values()),
+            *(tangent_local(sites, graph.factors[name], stand_in) for name, stand_in in stand_ins.items()),
+        ]
+        self.locals: list[Local] = self._make_locals()
         covered = {*labels, *stand_ins, *(part.factor.name for label in labels.values() for part in label.components)}
         covered |= {factor.name for support in self.supports.values() for factor in support.own}
         self.plain = [factor for name, factor in graph.factors.items() if name not in covered]
@@ -172,7 +177,7 @@ class Objective:
     def recentre(self, mean: np.ndarray) -> None:
         """Measure the Gaussian coordinates from `mean`, so that large offsets cancel row by row. Voids all batches."""
         self.basis.replace(np.array([self.basis.size - 1]), mean[:, None])
-        self._step = None
+        self._step, self.locals = None, self._make_locals()
         self.reduce()
 
     def split(self, coordinates: np.ndarray) -> State:
