@@ -335,6 +335,12 @@ class Design:
         return _through(inputs[side], scipy.sparse.csr_array(matrix, dtype=float))
 
 
+class OpenDesign(Design):
+    """A design that takes apart even the smallest sums of other unknowns, since a sum is no monomial."""
+
+    _few = -1
+
+
 def _through(source: Variable, matrix: "scipy.sparse.csr_array") -> _Edge:
     return source, lambda terms: terms.through(matrix), int(np.diff(matrix.indptr).max(initial=1))
 

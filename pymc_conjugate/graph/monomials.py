@@ -12,10 +12,8 @@ from pytensor.graph.basic import Variable
 
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph import ops
-from pymc_conjugate.graph.design import Design
 from pymc_conjugate.graph.expressions import Expressions, postorder
 from pymc_conjugate.graph.features import Features
-from pymc_conjugate.graph.residuals import precision_of
 
 
 class Base(IntEnum):
@@ -57,22 +55,6 @@ def _stacked(parts: list[Powers]) -> Powers:
 
 def _is_running_product(var: Variable) -> bool:
     return ops.op_name(var) == "CumOp" and var.owner.op.mode == "mul" and var.type.ndim == 1
-
-
-def data_less_mean(expressions: Expressions, deviation: Variable) -> tuple[Variable, Variable] | None:
-    """The two sides of a deviation that is data less an expression of fewer elements."""
-    deviation = expressions.resolve(deviation)
-    if ops.op_name(deviation) != "Sub":
-        return None
-    data, mean = expressions.inputs(deviation)
-    is_shared = expressions.mask(mean) and expressions.size(mean) < expressions.size(data)
-    return (data, mean) if is_shared and not expressions.mask(data) else None
-
-
-class OpenDesign(Design):
-    """A design that takes apart even the smallest sums of other unknowns, since a sum is no monomial."""
-
-    _few = -1
 
 
 class Monomials(Features):
@@ -220,13 +202,3 @@ class Monomials(Features):
 def complement_of(columns: np.ndarray) -> np.ndarray:
     """The columns of `1 - x` for those of `x`, and the other way round."""
     return columns + 1 - 2 * (columns % len(Base))
-
-
-def precision_behind(expressions: Expressions, cov: Variable) -> Variable | None:
-    """The matrices whose inverses `cov` holds, if it was written that way, even if they were then rearranged."""
-    cov = expressions.resolve(cov)
-    if ops.op_name(cov) != "DimShuffle":
-        return precision_of(expressions, cov)
-    [source], axes = expressions.inputs(cov), cov.owner.inputs[0].type.ndim
-    inner = precision_behind(expressions, source) if set(cov.owner.op.new_order[-2:]) == {axes - 2, axes - 1} else None
-    return None if inner is None else cov.owner.op(inner)

@@ -60,6 +60,26 @@ def precision_of(expressions: Expressions, cov: Variable) -> Variable | None:
     return cov.owner.inputs[0] if ops.op_name(cov) == "MatrixInverse" else None
 
 
+def precision_behind(expressions: Expressions, cov: Variable) -> Variable | None:
+    """The matrices whose inverses `cov` holds, if it was written that way, even if they were then rearranged."""
+    cov = expressions.resolve(cov)
+    if ops.op_name(cov) != "DimShuffle":
+        return precision_of(expressions, cov)
+    [source], axes = expressions.inputs(cov), cov.owner.inputs[0].type.ndim
+    inner = precision_behind(expressions, source) if set(cov.owner.op.new_order[-2:]) == {axes - 2, axes - 1} else None
+    return None if inner is None else cov.owner.op(inner)
+
+
+def data_less_mean(expressions: Expressions, deviation: Variable) -> tuple[Variable, Variable] | None:
+    """The two sides of a deviation that is data less an expression of fewer elements."""
+    deviation = expressions.resolve(deviation)
+    if ops.op_name(deviation) != "Sub":
+        return None
+    data, mean = expressions.inputs(deviation)
+    is_shared = expressions.mask(mean) and expressions.size(mean) < expressions.size(data)
+    return (data, mean) if is_shared and not expressions.mask(data) else None
+
+
 def _whitened(expressions: Expressions, deviation: Variable, cov: Variable) -> Residual:
     size = expressions.shape(cov)[-1]
     # The mask tells the sparse algebra which entries are zero for every value of the covariance.

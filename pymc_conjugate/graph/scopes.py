@@ -61,12 +61,19 @@ def _tidied(scope: np.ndarray) -> np.ndarray:
     if scope.shape[-1] < 2:
         return scope
     scope = np.sort(scope, axis=-1)
-    scope[..., 1:][scope[..., 1:] == scope[..., :-1]] = -1
-    scope.sort(axis=-1)
+    if (is_repeat := scope[..., 1:] == scope[..., :-1]).any():
+        scope[..., 1:][is_repeat] = -1
+        scope.sort(axis=-1)
     return scope[..., scope.shape[-1] - (scope >= 0).sum(axis=-1).max(initial=0) :]
 
 
 def _union(parts: Sequence[np.ndarray], shape: ops.Shape) -> np.ndarray:
+    # A density reads the same parameter many times, and comparing costs far less than sorting.
+    parts = [
+        part
+        for i, part in enumerate(parts)
+        if not any(np.array_equal(part, other) for other in parts[max(i - 2, 0) : i])
+    ]
     if len(parts) == 1:
         return parts[0]
     spread = [np.broadcast_to(part, (*shape, part.shape[-1])) for part in parts]
@@ -77,6 +84,8 @@ def _pooled(scope: np.ndarray, axes: Sequence[int] | None = None) -> np.ndarray:
     """The union along some axes, which stay with length one; or along all, which go."""
     if axes is None:
         return _tidied(scope.ravel())
+    if all(scope.shape[axis] == 1 for axis in axes):
+        return scope
     shape = [1 if axis in axes else length for axis, length in enumerate(scope.shape[:-1])]
     moved = np.moveaxis(scope, axes, range(-len(axes), 0))
     return _tidied(moved.reshape(*shape, scope.size // max(int(np.prod(shape)), 1)))

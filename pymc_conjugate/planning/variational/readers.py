@@ -9,10 +9,10 @@ from pytensor.graph.basic import Variable
 
 from pymc_conjugate.families.row_forms import Form, Matrix, Picked, Squares, Sums
 from pymc_conjugate.families.shared_columns import Origin, SquaresAroundMean
-from pymc_conjugate.graph.design import Layout, Terms
+from pymc_conjugate.graph.design import Layout, OpenDesign, Terms
 from pymc_conjugate.graph.features import element_map, reader
 from pymc_conjugate.graph.model import ModelGraph
-from pymc_conjugate.graph.monomials import OpenDesign, data_less_mean
+from pymc_conjugate.graph.residuals import data_less_mean
 from pymc_conjugate.numerics import LOG_2PI, compact, distinct_rows
 from pymc_conjugate.planning.basis import Basis
 from pymc_conjugate.planning.variational.statistics import IMPOSSIBLE, Statistics

@@ -18,8 +18,8 @@ from pymc_conjugate.graph.density import log_density
 from pymc_conjugate.graph.features import reader
 from pymc_conjugate.graph.links import chosen_probability
 from pymc_conjugate.graph.model import Factor
-from pymc_conjugate.graph.monomials import Base, precision_behind
-from pymc_conjugate.graph.residuals import Residual, residuals, zero_sum_axes
+from pymc_conjugate.graph.monomials import Base
+from pymc_conjugate.graph.residuals import Residual, precision_behind, residuals, zero_sum_axes
 from pymc_conjugate.numerics import LOG_2PI, distinct_rows
 from pymc_conjugate.planning.variational.readers import Reader, Readers, constant, picked
 
