@@ -17,7 +17,7 @@ import pymc as pm
 
 import pymc_conjugate as pmc
 
-ARMS, ROWS_PER_FILE = 10, 2_000_000
+ARMS, GROUPS, ROWS_PER_FILE = 10, 1000, 2_000_000
 
 
 def best_of(repeats, clock, call, *arguments):
@@ -41,6 +41,14 @@ def regression():
         tau = pm.Gamma("tau", 2, 2)
         b = pm.Normal("b", 0, tau=tau / 100, shape=2)
         pm.Normal("y", b[0] + b[1] * pm.Data("x", np.zeros(0)), tau=tau, observed=[])
+    return model
+
+
+def regression_by_group():
+    with pm.Model() as model:
+        tau = pm.Gamma("tau", 2, 2)
+        level = pm.Normal("level", 0, tau=tau / 100, shape=GROUPS)[pm.Data("group", np.zeros(0, dtype=int))]
+        pm.Normal("y", level + pm.Normal("b", 0, tau=tau / 100) * pm.Data("x", np.zeros(0)), tau=tau, observed=[])
     return model
 
 
@@ -78,6 +86,7 @@ def write_parquet(folder, rows):
         pulled, x = rng.integers(ARMS, size=size), rng.normal(size=size)
         reward = (rng.random(size) < (pulled + 1) / 20).astype(int)
         frame = pd.DataFrame({"pulled": pulled, "reward": reward, "x": x, "y": 1 + 2 * x + rng.normal(size=size)})
+        frame["group"] = rng.integers(GROUPS, size=size)
         frame.to_parquet(Path(folder) / f"{number}.parquet")
 
 
@@ -96,7 +105,7 @@ def from_parquet(folder, build, columns, clock):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rows", type=int, default=100_000_000, help="rows of Parquet, 19 bytes each on disk")
+    parser.add_argument("--rows", type=int, default=100_000_000, help="rows of Parquet, 20 bytes each on disk")
     parser.add_argument("--cpu", action="store_true", help="measure CPU time, for a machine that is busy")
     options = parser.parse_args()
     clock = time.process_time if options.cpu else time.perf_counter
@@ -109,7 +118,11 @@ def main():
         ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool,
     ):
         pool.submit(write_parquet, folder, options.rows).result()
-        for build, columns in ((bandit, ["pulled", "reward"]), (regression, ["x", "y"])):
+        for build, columns in (
+            (bandit, ["pulled", "reward"]),
+            (regression, ["x", "y"]),
+            (regression_by_group, ["group", "x", "y"]),
+        ):
             pool.submit(from_parquet, folder, build, columns, clock).result()
 
 

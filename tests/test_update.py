@@ -8,6 +8,7 @@ import pytest
 from helpers import PYTHON, QUIET, assert_matches, build
 
 import pymc_conjugate as pmc
+from pymc_conjugate.families.row_summary import RowSummary
 
 RNG, ROWS = np.random.default_rng(0), 300
 DATA = {
@@ -161,6 +162,41 @@ def test_missing_values_in_the_models_own_rows():
     wanted = pmc.solve(build(lambda: write([1.0, 2, 3], [1, np.nan, 5])))
     assert updated.summary().loc["b"].to_numpy() == pytest.approx(wanted.summary().loc["b"].to_numpy())
     assert updated.log_evidence == pytest.approx(wanted.log_evidence)
+
+
+@pytest.mark.parametrize(("groups", "predictors"), [(1, 1), (1, 7), (3, 7), (40, 1), (40, 7), (900, 2)])
+def test_large_batches_far_from_zero_keep_their_digits(groups, predictors):
+    rng, rows = np.random.default_rng(groups), 150_000 if predictors == 1 else 6000
+    g, X = rng.integers(groups, size=rows), 2000 + rng.normal(size=(rows, predictors))
+    y = 1e9 + X.sum(axis=1) + g % 3 + rng.normal(size=rows)
+
+    def write():
+        tau = pm.Gamma("tau", 2, 2)
+        a, b = pm.Normal("a", 0, tau=1e-30 * tau, shape=groups), pm.Normal("b", 0, tau=1e-30 * tau, shape=predictors)
+        pm.Normal("y", a[pm.Data("g", g[:0])] + pm.Data("X", X[:0]) @ b, tau=tau, observed=[])
+
+    posterior = pmc.solve(build(write))
+    for part in np.split(np.arange(rows), [2000]):
+        posterior = posterior.update({"g": g[part], "X": X[part], "y": y[part]})
+    # These subtractions are exact, and least squares within the groups has no large numbers left.
+    table = pd.DataFrame(np.column_stack([X - 2000, y - 1e9]))
+    within = (table - table.groupby(g).transform("mean")).to_numpy()
+    slopes, [squares], *_ = np.linalg.lstsq(within[:, :-1], within[:, -1])
+    assert posterior.marginal("b").mean() == pytest.approx(slopes, abs=1e-6)
+    assert float(posterior.params("tau")["beta"]) == pytest.approx(2 + squares / 2, rel=1e-7)
+
+
+def test_summary_of_many_index_columns_and_dependent_values():
+    rng = np.random.default_rng(0)
+    index = rng.integers(1 << 20, size=(30, 5))[np.minimum(rng.geometric(0.2, 500), 29)]
+    x = rng.normal(size=(500, 1))
+    parts = [x, np.array([[1.0, -2]]), 0 * x, np.column_stack([2 * x, rng.normal(size=500)])]
+    summary = RowSummary.of([index], parts, np.array([500]), 0.0)
+    values = np.column_stack([np.broadcast_to(part, (500, part.shape[1])) for part in parts])
+    assert len(summary.values) < 100
+    for key in np.unique(index, axis=0):
+        kept, rows = summary.values[(summary.index == key).all(axis=1)], values[(index == key).all(axis=1)]
+        assert kept.T @ kept == pytest.approx(rows.T @ rows)
 
 
 def test_many_updates_far_from_zero_keep_their_digits_and_no_rows():

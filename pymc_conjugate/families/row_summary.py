@@ -4,39 +4,116 @@ Rows that pick the same unknowns are stacked, and a QR factorisation leaves a tr
 they lose half the digits, and so all of them for data like 1e9 plus or minus 1.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
+import scipy
 
 from pymc_conjugate.numerics import distinct_rows
 
-# A block of this many numbers stays in cache while it is factorised.
-_BLOCK_ELEMENTS = 1 << 14
 # Factorising after each small batch would cost more than holding this many rows a little longer.
 _PENDING_ROWS = 64
+# Up to this many columns LAPACK gains nothing, and for groups with fewer multiplications than this its calls cost more.
+_NARROW = 4
+_SMALL_GROUP = 20_000
+
+type Parts = Sequence[np.ndarray]
+"""Sets of columns, each as (row, column). A set with one row stands for that row in all."""
 
 
-def _triangles(group: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The same rows, with no more left in a group than there are columns."""
-    width, done = values.shape[1], []
-    while (is_long := (counts := np.bincount(group)) > width).any():
-        if not is_long[counts > 0].all():
-            is_short = ~is_long[group]
-            done.append((group[is_short], values[is_short]))
-            group, values, counts = group[~is_short], values[~is_short], counts * is_long
-        height = max(min(-(-len(group) // int(is_long.sum())), _BLOCK_ELEMENTS // width), 2 * width)
-        blocks = -(-counts // height)
-        order = np.argsort(group.astype(np.min_scalar_type(len(counts))), kind="stable")
-        starts = (np.cumsum(blocks) - blocks) * height - (np.cumsum(counts) - counts)
-        places = np.repeat(starts, counts) + np.arange(len(group))
-        stack = np.zeros((width, blocks.sum() * height))
-        for column, source in zip(stack, values.T, strict=True):
-            column[places] = source[order]
-        values = np.linalg.qr(stack.reshape(width, -1, height).transpose(1, 2, 0), mode="r").reshape(-1, width)
-        group = np.repeat(np.arange(len(counts)), blocks * width)
-    groups, rows = zip(*done, (group, values), strict=True)
-    return np.concatenate(groups), np.concatenate(rows)
+def _grouped(columns: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The order that brings equal rows of some index columns together, and the size of each group of them."""
+    count, spans = len(columns[0]), [int(column.max()) + 1 for column in columns]
+    bits = count.bit_length()
+    if math.prod(spans) << bits >= 1 << 63:
+        columns, spans = [distinct_rows(*columns)[1]], [count]
+    key = columns[0].astype(np.int64)
+    for column, span in zip(columns[1:], spans[1:], strict=True):
+        key *= span
+        key += column
+    # Sorting keys that end in their position is several times as fast as `argsort`.
+    key <<= bits
+    key += np.arange(count)
+    key.sort()
+    group = key >> bits
+    key &= (1 << bits) - 1
+    return key, np.diff(np.flatnonzero(group[1:] != group[:-1]), prepend=-1, append=count - 1)
+
+
+def _for_rows(each: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """One number for each group, spread over its rows."""
+    return each if len(sizes) == 1 else each.repeat(sizes)
+
+
+def _gram_schmidt(columns: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """All groups at once and without BLAS. The modified method's triangle is as accurate as Householder's."""
+    width, starts = len(columns), np.cumsum(sizes) - sizes
+    found, scratch = np.zeros((width, width, len(sizes))), np.empty(columns.shape[1])
+    for step, pivot in enumerate(columns):
+        products = np.array([np.add.reduceat(np.multiply(x, pivot, out=scratch), starts) for x in columns[step:]])
+        squares = np.where(products[0] == 0, np.inf, products[0])
+        found[step:, step] = products / np.sqrt(squares)
+        for column, slope in zip(columns[step + 1 :], products[1:] / squares, strict=True):
+            column -= np.multiply(pivot, _for_rows(slope, sizes), out=scratch)
+    return found.T
+
+
+def _triangles(columns: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The triangle of each run of rows, as (group, row, column). The columns are overwritten."""
+    width, count = columns.shape
+    if width <= _NARROW or count * width**2 < _SMALL_GROUP * (len(sizes) - 1):
+        return _gram_schmidt(columns, sizes)
+    # NumPy's `qr` takes several times as long, and keeps other threads waiting.
+    qr, runs = scipy.linalg.lapack.dgeqrf, np.split(columns.T, np.cumsum(sizes)[:-1])
+    return np.triu([qr(rows, 64 * width, overwrite_a=True)[0][:width] for rows in runs])
+
+
+def _factorised(parts: Parts, order: np.ndarray | None, sizes: np.ndarray) -> np.ndarray:
+    """Rows that stand for each run of the rows in `order`, as (group, row, column)."""
+    is_level = np.repeat([len(part) == 1 for part in parts], [part.shape[1] for part in parts])
+    columns = np.empty((np.count_nonzero(~is_level), sizes.sum()))
+    if order is None:
+        np.concatenate([part.T for part in parts if len(part) > 1], out=columns)
+    else:
+        for source, column in zip((x for part in parts if len(part) > 1 for x in part.T), columns, strict=True):
+            source.take(order, out=column, mode="clip")
+    if not is_level.any():
+        return _triangles(columns, sizes)
+    # Columns that are the same in all rows, as intercepts are, take one step together: centring the others.
+    means = np.add.reduceat(columns, np.cumsum(sizes) - sizes, axis=1) / sizes
+    for column, mean in zip(columns, means, strict=True):
+        column -= _for_rows(mean, sizes)
+    found, roots = np.zeros((len(sizes), 1 + len(columns), len(is_level))), np.sqrt(sizes)[:, None]
+    found[:, 0, is_level] = roots * np.concatenate([part[0] for part in parts if len(part) == 1])
+    found[:, 0, ~is_level] = roots * means.T
+    found[:, 1:, ~is_level] = _triangles(columns, sizes)
+    return found
+
+
+def _joined(parts: Parts, places: np.ndarray) -> np.ndarray:
+    """Some rows of the parts, side by side."""
+    return np.concatenate([part[places] if len(part) > 1 else part.repeat(len(places), axis=0) for part in parts], 1)
+
+
+def _reduced(index: Parts, values: Parts) -> tuple[np.ndarray, np.ndarray]:
+    """The index and values of rows that have no more in a group than there are columns."""
+    count, width = len(values[-1]), sum(part.shape[1] for part in values)
+    order, sizes = None, np.array([count])
+    if varying := [column for part in index if len(part) > 1 for column in part.T if (column != column[0]).any()]:
+        order, sizes = _grouped(varying)
+    is_long, short = sizes > width, np.arange(0)
+    if not is_long.any():
+        return _joined(index, np.arange(count)), _joined(values, np.arange(count))
+    if order is not None and not is_long.all():
+        is_reduced = is_long.repeat(sizes)
+        short, order, sizes = order[~is_reduced], order[is_reduced], sizes[is_long]
+    triangles = _factorised(values, order, sizes)
+    # A column that depends on earlier ones leaves a row of zeros.
+    group, row = np.nonzero(triangles.any(axis=-1))
+    places = group if order is None else order[np.cumsum(sizes) - 1][group]
+    return _joined(index, np.append(short, places)), np.concatenate([_joined(values, short), triangles[group, row]])
 
 
 class RowSummary(NamedTuple):
@@ -63,25 +140,21 @@ class RowSummary(NamedTuple):
     settled: int = 0
 
     @classmethod
-    def of(cls, index: Sequence[np.ndarray], values: np.ndarray, counts: np.ndarray, constant: float) -> Self:
-        """The summary of some rows. `index` comes as sets of columns, of which those of length one broadcast."""
-        varying = [column for part in index if len(part) > 1 for column in part.T if column.min() < column.max()]
-        if varying:
-            first, group = distinct_rows(*varying)
-            group, values = _triangles(group, values)
-            kept = first[group]
-        else:
-            values = np.linalg.qr(values, mode="r") if len(values) > values.shape[1] else values
-            kept = np.zeros(len(values), dtype=int)
-        rows = [part[kept % max(len(part), 1)] for part in index]
-        return cls(np.concatenate(rows, axis=1), values, counts, constant, len(values))
+    def of(cls, index: Parts, values: Parts, counts: np.ndarray, constant: float) -> Self:
+        """The summary of some rows, all of which the last of `values` has."""
+        if (count := len(values[-1])) <= _PENDING_ROWS:
+            return cls(_joined(index, np.arange(count)), _joined(values, np.arange(count)), counts, constant)
+        kept, rows = _reduced(index, values)
+        return cls(kept, rows, counts, constant, len(rows))
 
     def compressed(self) -> Self:
         """With as few rows as can be."""
-        return self.of([self.index], self.values, self.counts, self.constant)
+        index, values = _reduced([self.index], [self.values])
+        return self._replace(index=index, values=values, settled=len(values))
 
     def plus(self, other: Self) -> Self:
         """The summary of both."""
         index, values = np.concatenate([self.index, other.index]), np.concatenate([self.values, other.values])
-        both = type(self)(index, values, self.counts + other.counts, self.constant + other.constant, self.settled)
-        return both.compressed() if len(values) > 2 * self.settled + _PENDING_ROWS else both
+        settled = max(self.settled, other.settled)
+        both = type(self)(index, values, self.counts + other.counts, self.constant + other.constant, settled)
+        return both.compressed() if len(values) > 3 * settled + _PENDING_ROWS else both

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -19,6 +20,21 @@ from pymc_conjugate.graph.rows import read_by
 from pymc_conjugate.planning.marginal import disagreement
 from pymc_conjugate.planning.streaming.intake import Intake
 from pymc_conjugate.planning.streaming.reducer import Reducer, require_rows
+
+# A chunk with fewer rows than this for each combination of groups is hardly larger than its summary.
+_ROWS_PER_GROUP = 64
+
+
+class _Layout(NamedTuple):
+    """Where a term is in a summary: `picks` runs of `width` in the index, and `coefficients` such runs in the values.
+
+    Both are 1, or the length of an MvNormal's vectors where the term varies along them.
+    """
+
+    table: tuple[int, ...]
+    picks: int
+    coefficients: int
+    width: int
 
 
 class GaussianReducer(Reducer[RowSummary]):
@@ -42,14 +58,14 @@ class GaussianReducer(Reducer[RowSummary]):
         except (IndexError, ValueError):
             raise intake.refusal("its mean fixes the number of rows") from None
         axis = -2 if self._is_vector else None
-        # For each term: its table, the lengths of its index and its coefficient along a vector, and its width.
         self._layout = [
-            (table, index.shape[axis] if axis else 1, coefficient.shape[axis] if axis else 1, index.shape[-1])
+            _Layout(table, index.shape[axis] if axis else 1, coefficient.shape[axis] if axis else 1, index.shape[-1])
             for table, index, coefficient in terms
             if table
         ]
         self._count = expressions.size(self._scales) if not self._is_vector else 1
         self._is_verified = False
+        self.least_rows = _ROWS_PER_GROUP * math.prod(self.groups.values())
 
     def _separated_scale(self) -> tuple[Variable, Variable, Variable]:
         """The table of scales (or the covariance), each row's element of it, and the data that multiplies that."""
@@ -73,7 +89,7 @@ class GaussianReducer(Reducer[RowSummary]):
         return latent.ravel() ** link.power, link.index - 1, one if link.coefficient is None else link.coefficient
 
     def tables(self) -> list[Variable]:
-        return [self._scales, *(self._terms.table(table) for table, *_ in self._layout)]
+        return [self._scales, *(self._terms.table(term.table) for term in self._layout)]
 
     def reduce(self, chunk: list[np.ndarray], /) -> RowSummary | None:
         value, scale, multiple, *data = self._evaluate(*chunk)
@@ -92,29 +108,26 @@ class GaussianReducer(Reducer[RowSummary]):
             value = value if term.table else value - term.coefficient.sum(axis=-1)
         terms = [term for term in terms if term.table]
 
-        def flat(x: np.ndarray, length: int, *, whole: bool = True) -> np.ndarray:
-            """As (row, column); with one row if all are alike and not `whole`."""
+        def flat(x: np.ndarray, length: int) -> np.ndarray:
+            """As (row, column); with one row if all are alike."""
             tail = (length, x.shape[-1]) if self._is_vector else x.shape[-1:]
-            if not whole and math.prod(x.shape[: -len(tail)]) == 1:
+            if math.prod(x.shape[: -len(tail)]) == 1:
                 return np.broadcast_to(x.reshape(x.shape[-len(tail) :]), tail).reshape(1, -1)
             return np.broadcast_to(x, rows + tail).reshape(count, math.prod(tail))
 
         pairs = list(zip(terms, self._layout, strict=True))
-        columns = [flat(term.coefficient, length) for term, (_, _, length, _) in pairs]
-        columns.append(value.reshape(count, self._length))
-        # Column by column, as LAPACK wants them.
-        values = np.concatenate(columns, axis=1, out=np.empty((sum(x.shape[1] for x in columns), count)).T)
+        values = [flat(term.coefficient, layout.coefficients) for term, layout in pairs]
+        values.append(value.reshape(count, self._length))
         if np.any(multiple != 1):
-            multiple = np.broadcast_to(multiple, rows).reshape(count, 1)
-            values /= multiple
-            constant -= np.log(multiple, dtype=float).sum()
-        if not np.isfinite(np.vdot(values.T, values.T) + constant):
-            return None
+            multiple = flat(np.asarray(multiple, dtype=float)[..., None], 1)
+            values = [part / multiple for part in values]
+            constant -= np.log(multiple).sum() * (count if len(multiple) == 1 else 1)
         scale = np.asarray(scale).astype(int)
-        scale = scale.reshape(1, 1) if scale.size == 1 else np.broadcast_to(scale, rows).reshape(count, 1)
+        scale = scale.reshape(1, 1) if scale.size == 1 else flat(scale[..., None], 1)
         counts = np.bincount(scale[:, 0], minlength=self._count) * (count if len(scale) == 1 else 1)
-        index = [scale, *(flat(term.index, length, whole=False) for term, (_, length, _, _) in pairs)]
-        return RowSummary.of(index, values, counts, float(constant))
+        index = [scale, *(flat(term.index, layout.picks) for term, layout in pairs)]
+        summary = RowSummary.of(index, values, counts, float(constant))
+        return summary if np.isfinite(np.square(summary.values).sum() + constant) else None
 
     def _verify(self, chunk: list[np.ndarray], terms: list[Term]) -> None:
         """Check the first rows against the model's own mean, at arbitrary values of its tables."""
@@ -145,7 +158,8 @@ class GaussianReducer(Reducer[RowSummary]):
         rows, scale, name = len(values), index[:, 0], self.factor.name
         terms, values = self.terms(index, values)
         means = [pt.zeros((rows, self._length))]
-        means += [(term.coefficient * self._terms.table(term.table)[term.index]).sum(axis=-1) for term in terms]
+        # PyTensor looks at each number of an index that is not yet a constant.
+        means += [(x * self._terms.table(table)[pt.constant(picks)]).sum(axis=-1) for table, picks, x in terms]
         # The rows that the factorisation took away still count, as rows that lie exactly on their mean.
         spare = pt.constant((counts - np.bincount(scale, minlength=len(counts))).astype(float))
         if self._is_vector:
@@ -155,7 +169,7 @@ class GaussianReducer(Reducer[RowSummary]):
                 kept,
                 Factor.of(f"{name} (count)", pm.MvNormal.dist(origin, self._scales), pt.constant(origin), spare),
             ]
-        child = pm.Normal.dist(pt.add(*means)[:, 0], self._scales[scale if len(counts) > 1 else 0])
+        child = pm.Normal.dist(pt.add(*means)[:, 0], self._scales[pt.constant(scale) if len(counts) > 1 else 0])
         kept = Factor.of(f"{name} (rows)", child, pt.constant(values[:, 0]))
         return [kept, Factor.of(f"{name} (count)", pm.Normal.dist(0, self._scales), pt.zeros(len(counts)), spare)]
 
@@ -165,6 +179,8 @@ class GaussianReducer(Reducer[RowSummary]):
 
     def restored(self, arrays: Mapping[str, np.ndarray]) -> RowSummary:
         rows = len(arrays["values"])
-        index = arrays["index"].reshape(rows, 1 + sum(length * width for _, length, _, width in self._layout))
-        values = arrays["values"].reshape(rows, self._length + sum(n * width for _, _, n, width in self._layout))
+        index = arrays["index"].reshape(rows, 1 + sum(term.picks * term.width for term in self._layout))
+        values = arrays["values"].reshape(
+            rows, self._length + sum(term.coefficients * term.width for term in self._layout)
+        )
         return RowSummary(index, values, arrays["counts"].reshape(self._count), float(arrays["constant"][0]), rows)

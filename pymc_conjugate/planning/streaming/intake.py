@@ -1,5 +1,6 @@
 """Which data make up the rows of one observed variable, and what shapes a batch of them may have."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -14,6 +15,7 @@ from pymc_conjugate.numerics import slices
 
 # A chunk of this many numbers and the arrays made from it stay in cache.
 _CHUNK_ELEMENTS = 1 << 18
+_MOST_CHUNK_ELEMENTS = 1 << 22
 _MOST_REMEMBERED = 1000
 
 
@@ -86,7 +88,7 @@ class Intake:
         self.labels = [next(iter(leaves[var])) for var in self.inputs]
         self.shapes = [expressions.shape(var) for var in self.inputs]
         self.row_axes = [labels.index(0) if self.is_free and 0 in labels else None for labels in self.labels]
-        self._steps: dict[tuple[ops.Shape, ...], tuple[int, int]] = {}
+        self._sizes: dict[tuple[ops.Shape, ...], tuple[int, int]] = {}
 
     def refusal(self, reason: str) -> NotConjugateError:
         """The error for rows that cannot be added."""
@@ -111,8 +113,8 @@ class Intake:
             found[var] = f"{self.names[var]} {why}"
         return found
 
-    def _step(self, shapes: tuple[ops.Shape, ...]) -> tuple[int, int]:
-        """The rows in a batch and in each of its chunks, once the shapes are known to fit."""
+    def _size(self, shapes: tuple[ops.Shape, ...]) -> tuple[int, int]:
+        """The rows in a batch and the numbers in each, once the shapes are known to fit."""
         lengths = {label: (length, "the model") for label, length in self._lengths.items()}
         for var, labels, shape, own in zip(self.inputs, self.labels, shapes, self.shapes, strict=True):
             name = self.names[var]
@@ -127,27 +129,26 @@ class Intake:
                         f"Unequal lengths: {name} has {length} along axis {axis}, but {other} has {wanted}."
                     )
         rows = lengths[0][0] if self.is_free else 0
-        width = sum(int(np.prod(shape)) for shape in shapes) // max(rows, 1) + 1
-        return rows, max(_CHUNK_ELEMENTS // width, 8 * width)
+        return rows, sum(map(math.prod, shapes)) // max(rows, 1) + 1
 
-    def chunks(self, arrays: list[np.ndarray]) -> list[list[np.ndarray]]:
+    def chunks(self, arrays: list[np.ndarray], least_rows: int = 0) -> list[list[np.ndarray]]:
         """A batch, as values of `inputs`, in pieces that have the model's axes and a bounded size."""
         shapes = tuple([array.shape for array in arrays])
-        if shapes not in self._steps:
+        if (size := self._sizes.get(shapes)) is None:
             extra = [array.ndim - len(own) for array, own in zip(arrays, self.shapes, strict=True)]
             if -1 in extra:
-                return self.chunks([x[None] if more == -1 else x for x, more in zip(arrays, extra, strict=True)])
+                padded = [x[None] if more == -1 else x for x, more in zip(arrays, extra, strict=True)]
+                return self.chunks(padded, least_rows)
             if not self.is_free and len(repeats := {len(x) for x, n in zip(arrays, extra, strict=True) if n == 1}) == 1:
                 each = (
                     [x[i, ...] if n == 1 else x for x, n in zip(arrays, extra, strict=True)] for i in range(*repeats)
                 )
                 return [chunk for repeat in each for chunk in self.chunks(repeat)]
-            if len(self._steps) >= _MOST_REMEMBERED:
-                return self._cut(arrays, *self._step(shapes))
-            self._steps[shapes] = self._step(shapes)
-        return self._cut(arrays, *self._steps[shapes])
-
-    def _cut(self, arrays: list[np.ndarray], rows: int, step: int) -> list[list[np.ndarray]]:
+            size = self._size(shapes)
+            if len(self._sizes) < _MOST_REMEMBERED:
+                self._sizes[shapes] = size
+        rows, width = size
+        step = max(_CHUNK_ELEMENTS // width, 8 * width, min(least_rows, _MOST_CHUNK_ELEMENTS // width))
         if rows <= step:
             return [arrays]
         pairs = list(zip(arrays, self.row_axes, strict=True))

@@ -6,6 +6,7 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from pymc_conjugate.errors import BadInputError
 from pymc_conjugate.planning.streaming.batches import Batches, Seen, merged
@@ -32,7 +33,9 @@ def reduce_lazily(batches: Batches, data: dict[str, Any], lazy: list[str]) -> Se
     parts = [dask.delayed(_Worker.run)(worker, chunk) for chunk in _chunks({name: data[name] for name in cut}, axes)]
     while len(parts) > 1:
         parts = [dask.delayed(merged)(*parts[start : start + _FAN_IN]) for start in range(0, len(parts), _FAN_IN)]
-    return parts[0].compute()
+    # Dask's threads already fill the cores, and those of BLAS would spin while they wait for one.
+    with threadpool_limits(1, "blas"):
+        return parts[0].compute()
 
 
 class _Worker:

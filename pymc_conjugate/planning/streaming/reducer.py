@@ -36,6 +36,9 @@ class Statistics(Protocol):
 class Reducer[S: Statistics](ABC):
     """Turns batches of one factor's data into statistics, with no further work on the graph."""
 
+    least_rows = 0
+    """How many rows a chunk should have, even if it then leaves the cache."""
+
     def __init__(self, graph: ModelGraph, intake: Intake) -> None:
         self.graph, self.intake, self.factor = graph, intake, intake.factor
         expressions, inputs = graph.expressions, intake.inputs
@@ -93,7 +96,7 @@ class Reducer[S: Statistics](ABC):
         """The statistics of some values of the intake's inputs. Only new rows have their groups checked."""
         found = None
         with np.errstate(all="ignore"):
-            for chunk in self.intake.chunks(arrays):
+            for chunk in self.intake.chunks(arrays, self.least_rows):
                 part = self._chunk(chunk, is_new=is_new)
                 found = part if found is None else found.plus(part)
         return found
