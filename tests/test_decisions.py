@@ -47,6 +47,34 @@ def test_independent_arms(case):
     assert posterior.expected_loss("x").to_numpy() == pytest.approx(loss, abs=3e-6 * arms.std().max())
 
 
+@pytest.mark.parametrize("powers", [(1.02, 3), (1.1, 1.5), (0.5, 1.3), (1, 4), (0.001, 2), (1.2, *range(2, 15))])
+@pytest.mark.parametrize("is_student", [False, True])
+def test_losses_under_heavy_tails(powers, is_student):
+    powers, scales = np.array(powers, dtype=float), 1.0 + np.arange(len(powers))
+
+    def write():
+        if is_student:
+            tau = pm.Gamma("tau", powers / 2, scales)
+            pm.Normal("y", pm.Normal("x", scales, tau=tau), tau=tau, observed=np.zeros((0, len(powers))))
+        else:
+            pm.InverseGamma("x", powers, scales)
+
+    posterior = pmc.solve(build(write))
+    arms, found = posterior.marginal("x"), posterior.expected_loss("x")
+    assert found.method == "exact"
+    # The rectangle rule on a scale where power tails decay exponentially, as far as SciPy's reach.
+    z = np.arange(-340, 340, 0.01)[:, None] if is_student else np.arange(-10, 700, 0.01)[:, None]
+    x, steps = (np.sinh(z), np.cosh(z)) if is_student else (np.exp(z), np.exp(z))
+    below, above = arms.cdf(x), np.minimum(arms.sf(x), 1 - 1e-16)
+    for arm in (0, 1):
+        if np.any((powers if is_student else np.delete(powers, arm)) <= 1):
+            assert found[arm] == np.inf
+        else:
+            beaten = -np.expm1(np.log1p(-np.delete(above, arm, axis=1)).sum(axis=1))
+            wanted = 0.01 * (steps[:, 0] * below[:, arm] * beaten).sum()
+            assert float(found[arm]) == pytest.approx(wanted, rel=2e-3 if is_student and powers[0] < 1.1 else 1e-5)
+
+
 def test_tiny_shapes():
     # Near 0, these are x ** a for uniform x, so the first wins a / (a + b) of the time.
     posterior = pmc.solve(build(lambda: pm.Beta("x", [0.001, 0.003], 1)))

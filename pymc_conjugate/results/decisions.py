@@ -12,6 +12,7 @@ import numpy as np
 import scipy
 
 from pymc_conjugate.numerics import slices
+from pymc_conjugate.results.family_marginals import rest_of
 
 _NODES = 8
 # An arm's panels end where its log density has fallen by this much, on either side of the mode.
@@ -21,6 +22,8 @@ _BEND = np.concatenate([-(2.0 ** np.arange(6, -1, -1)), [0], 2.0 ** np.arange(7)
 _TAILS = np.concatenate([[0.25, 0.1, 0.03], 10.0 ** -np.arange(2, 13, 0.5)])
 _CACHED_ELEMENTS = 1 << 16
 _FEW_ARMS = 12
+# Below this power, a tail holds too much of the mean beyond the last panel.
+_HEAVY = 2.5
 
 type Pair = tuple[np.ndarray, np.ndarray]
 
@@ -154,6 +157,36 @@ def _on_grid(scale: _Scale, edges: np.ndarray, params: list[np.ndarray]) -> Pair
     return chance / total, np.maximum(best / total - mean, 0)
 
 
+def _heavy_losses(family: str, edges: np.ndarray, params: list[np.ndarray]) -> np.ndarray:
+    """Expected losses under power tails, as the integral over x of P(arm < x < another arm). No mean need exist."""
+    nodes, weights, _ = _rule()
+    power, loc, is_student = params[0], params[1] if family == "t" else 0.0, family == "t"
+    edges, value = edges if is_student else np.minimum(edges, 600), _SCALES[family].value
+
+    def tails(x: np.ndarray) -> Pair:
+        """Each arm's probabilities below and above x."""
+        if not is_student:
+            return scipy.special.gammaincc(power, params[1] / x), scipy.special.gammainc(power, params[1] / x)
+        outer = scipy.special.stdtr(power, -np.abs(x - loc) / params[2])
+        return np.where(x < loc, outer, 1 - outer), np.where(x < loc, 1 - outer, outer)
+
+    def beyond(x: np.ndarray, tail: np.ndarray) -> np.ndarray:
+        return np.where(power > 1, tail * np.abs(x - loc) / (power - 1), np.inf)[..., 0]
+
+    with np.errstate(all="ignore"):
+        low, high = value(edges[:, None, :1]), value(edges[:, None, -1:])
+        loss = rest_of(beyond(high, tails(high)[1]))
+        if is_student and power.shape[1] > 1:
+            loss += beyond(low, tails(low)[0])
+        for part in slices(edges.shape[1] - 1, _CACHED_ELEMENTS / power.size):
+            widths = np.diff(edges)[:, part, None]
+            x = value(edges[:, part, None] + widths * nodes).reshape(len(edges), 1, -1)
+            steps = (widths * weights).reshape(x.shape) * (1 if is_student else x)
+            below, above = tails(x)
+            loss += (steps * below * -np.expm1(rest_of(np.log1p(-above).mT).mT)).sum(axis=-1)
+    return loss
+
+
 def _shared_edges(cuts: np.ndarray) -> np.ndarray:
     """Edges for one experiment with many arms: each cut moves to a binary grid as fine as its arm needs."""
     cuts = np.sort(cuts, axis=-1)
@@ -179,9 +212,8 @@ def by_quadrature(family: str, params: list[np.ndarray]) -> Pair:
         cuts = scale.cuts(*own)
         edges = np.sort(cuts.reshape(len(cuts), -1)) if is_few else _shared_edges(cuts[0])
         chance[order[part]], loss[order[part]] = _on_grid(scale, edges, own)
-    if family in {"invgamma", "t"}:
-        has_no_mean = params[0][..., 0] <= 1
-        loss[has_no_mean.sum(axis=1, keepdims=True) > has_no_mean] = np.inf
+        if family in {"invgamma", "t"} and (is_heavy := own[0].min(axis=(1, 2)) < _HEAVY).any():
+            loss[order[part][is_heavy]] = _heavy_losses(family, edges[is_heavy], [x[is_heavy] for x in own])
     return chance, loss
 
 
