@@ -18,7 +18,7 @@ from pymc_conjugate.planning.planner import ROUTES
 from pymc_conjugate.results import scoring
 from pymc_conjugate.results.approximation import Approximation
 from pymc_conjugate.results.comparison import Comparison
-from pymc_conjugate.results.empirical import EmpiricalMarginal
+from pymc_conjugate.results.distributions.empirical import EmpiricalMarginal
 from pymc_conjugate.sampling import sample
 
 # In the order of running: those that need structure come first, so that a refusal comes before the long work.

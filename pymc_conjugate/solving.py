@@ -5,7 +5,8 @@ from os import PathLike
 from pymc.model.core import BaseModel
 
 from pymc_conjugate.planning.planner import Planner
-from pymc_conjugate.results.posterior import Posterior, having_seen
+from pymc_conjugate.results.posterior import Posterior
+from pymc_conjugate.results.solution import Solution
 
 
 def solve(model: BaseModel | None = None) -> Posterior:
@@ -34,8 +35,7 @@ def solve(model: BaseModel | None = None) -> Posterior:
     >>> float(posterior.marginal("p").mean())
     0.625
     """
-    planner = Planner(model)
-    return Posterior(planner, planner.route("exact"))
+    return Posterior(Solution.of(Planner(model)))
 
 
 def load(path: str | PathLike[str], model: BaseModel | None = None) -> Posterior:
@@ -65,4 +65,5 @@ def load(path: str | PathLike[str], model: BaseModel | None = None) -> Posterior
     from pymc_conjugate.results.storage import read
 
     planner = Planner(model)
-    return having_seen(planner, *read(path, planner))
+    stream, seen = read(path, planner)
+    return Posterior(Solution(planner, seen, stream))

@@ -4,7 +4,7 @@ import pytest
 from scipy import integrate, optimize, special, stats
 
 import pymc_conjugate as pmc
-from pymc_conjugate.results.empirical import EmpiricalMarginal
+from pymc_conjugate.results.distributions.empirical import EmpiricalMarginal
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*poor approximation")
 

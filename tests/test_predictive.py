@@ -112,7 +112,7 @@ def test_gaussian_predictive_at_new_data(case):
     before, after = (pmc.solve(build(lambda n=n: JOINT[case](np.arange(n)))) for n in (6, 7))
     predictive = before.predictive("y", {"X": X[5:]})
     rows = Y[5:] if predictive.mean().ndim == 2 else Y[5:, 0]
-    assert predictive.logpdf(rows)[1] == pytest.approx(after._route.log_evidence - before._route.log_evidence)
+    assert predictive.logpdf(rows)[1] == pytest.approx(after._solution.route.log_evidence - before._solution.route.log_evidence)
     draws = predictive.rvs((20000, 2), random_state=1)
     assert (draws.mean(axis=0) - predictive.mean()) / predictive.std() == pytest.approx(0 * rows, abs=0.03)
     assert draws.std(axis=0) == pytest.approx(predictive.std(), rel=0.04)

@@ -109,7 +109,7 @@ def on_rows(write, rows):
 
 def assert_same(found, wanted, rel=1e-9):
     assert found.log_evidence == pytest.approx(wanted.log_evidence, rel=rel)
-    for name in wanted._planner.graph.latents:
+    for name in wanted._solution.planner.graph.latents:
         for key, values in wanted.params(name).items():
             assert found.params(name)[key].to_numpy() == pytest.approx(values.to_numpy(), rel=rel, abs=1e-13)
 
@@ -211,7 +211,7 @@ def test_many_updates_far_from_zero_keep_their_digits_and_no_rows():
     posterior = pmc.solve(build(lambda: write(x[:0], y[:0])))
     for row in zip(x, y, strict=True):
         posterior = posterior.update(dict(zip("xy", row, strict=True)))
-    assert len(posterior._seen["y"].values) < 100
+    assert len(posterior._solution.seen["y"].values) < 100
     slope, residual = np.polyfit(x - 2000, y - 1e9, 1, full=True)[:2]
     assert posterior.marginal("b").mean()[1] == pytest.approx(slope[0], abs=1e-5)
     assert float(posterior.params("tau")["beta"]) == pytest.approx(2 + (residual[0] + 0.01) / 2, rel=1e-5)

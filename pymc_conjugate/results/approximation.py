@@ -11,7 +11,7 @@ from pymc.util import RandomState, get_random_generator
 
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.numerics import State
-from pymc_conjugate.results.empirical import EmpiricalMarginal
+from pymc_conjugate.results.distributions.empirical import EmpiricalMarginal
 from pymc_conjugate.results.posterior import Posterior
 from pymc_conjugate.results.summary import summarise
 from pymc_conjugate.results.tree import build_tree, require_memory, stored_variables

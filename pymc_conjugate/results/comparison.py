@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_conjugate.results.approximation import Approximation
+from pymc_conjugate.results.tree import name_list
 from pymc_conjugate.text import printable
 
 if TYPE_CHECKING:
@@ -77,13 +78,13 @@ class Comparison:
         --------
         >>> comparison.plot("trace", var_names="mu").savefig("trace.png")
         """
-        from pymc_conjugate.results import plots
+        from pymc_conjugate.results.plots import comparison as plots
 
         if kind not in _PLOT_KINDS:
             raise ValueError(f"kind must be one of {', '.join(_PLOT_KINDS)}, not {kind!r}")
         if kind == "elbo":
             return plots.plot_elbo({name: fit.elbo for name, fit in self.approximations.items()}, self._log_evidence)
-        names = [var_names] if isinstance(var_names, str) else list(var_names or self.var_names)
+        names = self.var_names if var_names is None else name_list(var_names) or self.var_names
         elements = plots.Elements(self.trees, names, max_elements)
         if kind == "density":
             return plots.plot_density(elements, self._exact_marginals)

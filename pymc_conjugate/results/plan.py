@@ -2,7 +2,7 @@
 
 import html
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from pymc_conjugate.text import listed, printable
@@ -60,7 +60,14 @@ class Plan:
     advice: str = ""
 
     def __getitem__(self, name: str) -> VariablePlan:
+        if name not in self.variables:
+            raise KeyError(
+                f"{name!r} is not the name of a free variable; the model has {listed([*map(repr, self)], 20)}."
+            )
         return self.variables[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.variables)
 
     def _rows(self) -> list[list[str]]:
         rows = [[name, v.treatment, listed(list(v.blanket)), v.reason or ""] for name, v in self.variables.items()]

@@ -1,8 +1,6 @@
-"""A posterior in closed form."""
+"""The public face of a posterior in closed form; `Solution` holds its state."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import cached_property
 from itertools import accumulate
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -12,26 +10,15 @@ import pandas as pd
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
 
-from pymc_conjugate.engines.options import Options, engine_of
-from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.density import require_normalised
-from pymc_conjugate.planning.closed_form import ClosedForm
-from pymc_conjugate.planning.forward import draw_forward
-from pymc_conjugate.planning.planner import Planner
-from pymc_conjugate.results.completion import needed_latents, run_route
+from pymc_conjugate.results.solution import Solution
 from pymc_conjugate.results.summary import summarise
-from pymc_conjugate.results.tree import Labels, without_data
-from pymc_conjugate.text import printable
+from pymc_conjugate.results.tree import name_list
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from pymc_conjugate.planning.streaming.batches import Data, Seen
-    from pymc_conjugate.planning.streaming.stream import Stream
-    from pymc_conjugate.results.questions import Questions
-    from pymc_conjugate.results.quick_draws import QuickDraws
-
-_MOST_SHOWN = 20
+    from pymc_conjugate.planning.streaming.batches import Data
 
 
 class Posterior:
@@ -48,34 +35,8 @@ class Posterior:
       p  Beta(alpha=5, beta=3)
     """
 
-    def __init__(self, planner: Planner, route: Any) -> None:
-        self._planner = planner
-        self._route = route
-        self._seen: Seen | None = None
-
-    @cached_property
-    def _route(self) -> Any:
-        return self._stream.route(self._seen or {})
-
-    @cached_property
-    def _stream(self) -> "Stream":
-        from pymc_conjugate.planning.streaming.stream import Stream
-
-        if not isinstance(self._route, ClosedForm):
-            raise NotConjugateError("A posterior with discrete unknowns cannot be updated or saved; solve it again.")
-        return Stream(self._planner, self._route)
-
-    @cached_property
-    def _quick(self) -> "QuickDraws":
-        from pymc_conjugate.results.quick_draws import QuickDraws
-
-        return QuickDraws(self._planner.graph)
-
-    @cached_property
-    def _questions(self) -> "Questions":
-        from pymc_conjugate.results.questions import Questions
-
-        return Questions(self._planner, self._route)
+    def __init__(self, solution: Solution) -> None:
+        self._solution = solution
 
     def marginal(self, name: str) -> Any:
         """The marginal distribution of each element of a variable.
@@ -99,7 +60,7 @@ class Posterior:
         --------
         >>> probability = posterior.marginal("p").sf(0.5)
         """
-        return self._questions.marginal(name)
+        return self._solution.questions.marginal(name)
 
     def params(self, name: str) -> xr.Dataset:
         """The family of a free variable's posterior, and its parameters as PyMC names them.
@@ -122,16 +83,7 @@ class Posterior:
         >>> params.family, float(params["alpha"])
         ('Beta', 5.0)
         """
-        family, found = self._questions.params(name)
-        graph = self._planner.graph
-        like = Labels(graph).array(name, np.broadcast_to(0, graph.shape(name)))
-        seconds = {f"{dim}_bis": like[dim].values for dim in like.dims}
-        variables = {
-            key: ((*like.dims, *(seconds if extra is None else extra))[: np.ndim(values)], np.array(values))
-            for key, (values, extra) in found.items()
-        }
-        is_paired = any(extra is None for _, extra in found.values())
-        return xr.Dataset(variables, {**like.coords, **(seconds if is_paired else {})}, {"family": family})
+        return self._solution.questions.labelled_params(name)
 
     def joint(self, names: Sequence[str]) -> xr.DataArray:
         """The joint probabilities of some discrete variables.
@@ -150,7 +102,7 @@ class Posterior:
         --------
         >>> both = posterior.joint(["rain", "sprinkler"]).sel(rain=1, sprinkler=1)
         """
-        return self._questions.joint([names] if isinstance(names, str) else list(names))
+        return self._solution.questions.joint(name_list(names))
 
     def summary(self, var_names: Sequence[str] | None = None, *, ci_prob: float = 0.89) -> pd.DataFrame:
         """Means, standard deviations and equal-tailed intervals, without Monte Carlo error.
@@ -172,17 +124,9 @@ class Posterior:
         >>> float(posterior.summary().loc["p", "mean"])
         0.625
         """
-        if not 0 < ci_prob < 1:
-            raise ValueError(f"ci_prob must be between 0 and 1, not {ci_prob}.")
-        graph, marginals = self._planner.graph, {}
-        if var_names is None:
-            for name in (*graph.latents, *graph.deterministics):
-                with suppress(NotConjugateError):
-                    marginals[name] = self.marginal(name)
-        else:
-            names = [var_names] if isinstance(var_names, str) else var_names
-            marginals = {name: self.marginal(name) for name in names}
-        return summarise(marginals, graph, ci_prob)
+        questions = self._solution.questions
+        marginals = questions.every_marginal() if var_names is None else questions.marginals(name_list(var_names))
+        return summarise(marginals, self._solution.planner.graph, ci_prob)
 
     @property
     def log_evidence(self) -> float:
@@ -198,8 +142,8 @@ class Posterior:
         >>> round(posterior.log_evidence, 3)
         -2.862
         """
-        require_normalised(self._planner.graph)
-        return self._route.log_evidence
+        require_normalised(self._solution.planner.graph)
+        return self._solution.route.log_evidence
 
     def sample(
         self,
@@ -229,12 +173,7 @@ class Posterior:
         >>> posterior.sample(500, random_seed=1).posterior["p"].shape
         (4, 500)
         """
-        if min(draws, chains) < 1:
-            raise ValueError(f"draws and chains must be at least 1, not {draws} and {chains}.")
-        wanted = needed_latents(self._planner, var_names, draws * chains)
-        options = Options(draws, chains, get_random_generator(random_seed), wanted)
-        tree = run_route(self._planner, self._route, options, var_names)[0]
-        return tree if self._seen is None else without_data(tree)
+        return self._solution.sample(draws, chains, get_random_generator(random_seed), var_names)
 
     def predictive(self, name: str, data: Mapping[str, Any] | None = None, *, trials: Any = None) -> Any:
         """The distribution of a new value of an observed variable.
@@ -265,7 +204,7 @@ class Posterior:
         >>> float(posterior.predictive("y", trials=8).mean())
         5.0
         """
-        return self._questions.predictive(name, data, trials)
+        return self._solution.questions.predictive(name, data, trials)
 
     def update(self, data: "Data") -> "Posterior":
         """The posterior that has also seen new rows. Only their statistics are kept, and this one is unchanged.
@@ -292,9 +231,7 @@ class Posterior:
         >>> float(posterior.update({"y": [0, 0]}).marginal("p").mean())
         0.5
         """
-        updated = having_seen(self._planner, self._stream, self._stream.added(self._seen or {}, data))
-        updated._quick = self._quick
-        return updated
+        return Posterior(self._solution.updated(data))
 
     def draw(self, random_seed: RandomState = None) -> dict[str, xr.DataArray]:
         """One joint draw of the free variables, as Thompson sampling needs.
@@ -313,29 +250,11 @@ class Posterior:
         --------
         >>> arm = int(bandit.draw(rng)["p"].values.argmax())
         """
-        planner = self._planner
+        # PyMC's helper would copy a Generator, and take longer than the draw.
         is_plain = random_seed is None or isinstance(random_seed, np.random.Generator)
-        rng = np.random.default_rng(random_seed) if is_plain else get_random_generator(random_seed)
-        state = None if self._seen is None else self._quick.draw(self._stream, self._seen, rng)
-        if state is None:
-            options = Options(1, 1, rng, set(planner.graph.latents) - set(planner.forward))
-            state = engine_of(self._route).sample(self._route, options).state
-        state = draw_forward(planner.graph, planner.forward, state, 1, rng)
-        return {name: like.copy(deep=False, data=state[name][0, ...]) for name, like in self._quick.templates.items()}
-
-    def _compared(self, name: str, dim: str | None, draws: int, seed: RandomState) -> tuple[xr.DataArray, xr.DataArray]:
-        from pymc_conjugate.results.arms import compare
-
-        self._questions.require_variable(name)
-        if draws < 1:
-            raise ValueError(f"draws must be at least 1, not {draws}.")
-        rng = get_random_generator(seed)
-
-        def draw(size: int) -> np.ndarray:
-            tree = self.sample(size, chains=1, random_seed=rng.spawn(1)[0], var_names=[name])
-            return tree["posterior"].dataset[name].to_numpy()[0]
-
-        return compare(self._planner.graph, self._questions.answers, name, dim, draws, draw)
+        return self._solution.draw(
+            np.random.default_rng(random_seed) if is_plain else get_random_generator(random_seed)
+        )
 
     def prob_best(
         self, name: str, dim: str | None = None, *, draws: int = 100_000, random_seed: RandomState = 0
@@ -360,7 +279,7 @@ class Posterior:
         --------
         >>> chance = float(experiment.prob_best("p", "arm").sel(arm="B"))
         """
-        return self._compared(name, dim, draws, random_seed)[0]
+        return self._solution.compared(name, dim, draws, get_random_generator(random_seed))[0]
 
     def expected_loss(
         self, name: str, dim: str | None = None, *, draws: int = 100_000, random_seed: RandomState = 0
@@ -373,7 +292,7 @@ class Posterior:
         --------
         >>> choice = experiment.expected_loss("p", "arm").idxmin("arm")
         """
-        return self._compared(name, dim, draws, random_seed)[1]
+        return self._solution.compared(name, dim, draws, get_random_generator(random_seed))[1]
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the statistics of all data seen to a netCDF file, which `load` reads.
@@ -386,7 +305,7 @@ class Posterior:
         """
         from pymc_conjugate.results.storage import write
 
-        write(path, self._stream, self._seen or {})
+        write(path, self._solution.stream, self._solution.seen or {})
 
     def plot_prior_posterior(self, var_names: Sequence[str] | None = None, *, max_elements: int = 12) -> "Figure":
         """Plot each element's prior beside its posterior.
@@ -402,14 +321,14 @@ class Posterior:
         --------
         >>> posterior.plot_prior_posterior().savefig("coin.png")
         """
-        from pymc_conjugate.results import posterior_plots
-        from pymc_conjugate.results.questions import prior_marginals
+        from pymc_conjugate.results.answers.questions import prior_marginals
+        from pymc_conjugate.results.plots import posterior as plots
 
-        planner = self._planner
+        planner = self._solution.planner
         solved = [name for name in planner.graph.latents if name not in planner.forward] or planner.forward
-        names = [var_names] if isinstance(var_names, str) else var_names or solved
-        marginals = {name: self.marginal(name) for name in names}
-        return posterior_plots.prior_posterior(planner.graph, prior_marginals(planner, names), marginals, max_elements)
+        names = solved if var_names is None else name_list(var_names) or solved
+        marginals = self._solution.questions.marginals(names)
+        return plots.prior_posterior(planner.graph, prior_marginals(planner, names), marginals, max_elements)
 
     def plot_updates(
         self, name: str, batches: Iterable[Mapping[str, Any]], *, ci_prob: float = 0.89, max_elements: int = 10
@@ -431,12 +350,13 @@ class Posterior:
         --------
         >>> figure = posterior.plot_updates("p", [{"y": [flip]} for flip in (1, 0, 1)])
         """
-        from pymc_conjugate.results import posterior_plots
+        from pymc_conjugate.planning.streaming.batches import is_batch
+        from pymc_conjugate.results.plots import posterior as plots
 
-        if isinstance(batches, Mapping):
+        if is_batch(batches):
             raise TypeError("batches must be a sequence of batches, not one batch.")
         marginals = (step.marginal(name) for step in accumulate(batches, Posterior.update, initial=self))
-        return posterior_plots.updates(self._planner.graph, name, marginals, ci_prob, max_elements)
+        return plots.updates(self._solution.planner.graph, name, marginals, ci_prob, max_elements)
 
     def plot_predictive(
         self, name: str, data: Mapping[str, Any] | None = None, *, trials: Any = None, max_elements: int = 12
@@ -447,36 +367,10 @@ class Posterior:
         --------
         >>> figure = posterior.plot_predictive("y", trials=20)
         """
-        from pymc_conjugate.results import posterior_plots
+        from pymc_conjugate.results.plots import posterior as plots
 
-        predictive = self._questions.predictive(name, data, trials, elementwise=True)
-        return posterior_plots.predictive(self._planner.graph, name, predictive, max_elements, is_own=data is None)
-
-    def _described(self, name: str) -> str:
-        graph = self._planner.graph
-        if name in self._planner.forward:
-            return f"{graph.factors[name].kind} given its parents (no data below it)"
-        if graph.shape(name):
-            family = self._route.treatments[name].removeprefix("closed form (").removesuffix(")")
-            return f"{family}, shape {graph.shape(name)}"
-        with suppress(NotConjugateError):
-            family, found = self._questions.params(name)
-            if all(not np.ndim(values) for values, _ in found.values()):
-                return f"{family}({', '.join(f'{key}={x:.6g}' for key, (x, _) in found.items() if key != 'cov')})"
-        return self._route.treatments[name]
+        predictive = self._solution.questions.predictive(name, data, trials, elementwise=True)
+        return plots.predictive(self._solution.planner.graph, name, predictive, max_elements, is_own=data is None)
 
     def __repr__(self) -> str:
-        names = list(self._planner.graph.latents)
-        shown = {printable(name): self._described(name) for name in names[:_MOST_SHOWN]}
-        width = max(map(len, shown))
-        lines = ["Posterior in closed form", *(f"  {name:<{width}}  {text}" for name, text in shown.items())]
-        if len(names) > _MOST_SHOWN:
-            lines.append(f"  and {len(names) - _MOST_SHOWN} more")
-        return "\n".join(lines)
-
-
-def having_seen(planner: Planner, stream: "Stream", seen: "Seen") -> Posterior:
-    """The posterior that has also seen some statistics. It is solved when it is first asked about."""
-    posterior = Posterior.__new__(Posterior)
-    posterior._planner, posterior._stream, posterior._seen = planner, stream, seen
-    return posterior
+        return self._solution.description()

@@ -16,7 +16,7 @@ from pymc_conjugate.planning.gaussian import GaussianConditional
 from pymc_conjugate.planning.streaming.batches import Seen
 from pymc_conjugate.planning.streaming.gaussian import GaussianReducer
 from pymc_conjugate.planning.streaming.stream import Stream
-from pymc_conjugate.results.linear_forms import LinearForms
+from pymc_conjugate.results.answers.linear_forms import LinearForms
 from pymc_conjugate.results.tree import Labels
 
 # Beyond this many unknowns, a dense factorisation costs more than solving again with sparse ones.
@@ -29,7 +29,7 @@ class QuickDraws:
     def __init__(self, graph: ModelGraph) -> None:
         labels = Labels(graph)
         # Labelling afresh would take longer than an update and a draw together.
-        self.templates = {name: labels.array(name, np.broadcast_to(0, graph.shape(name))) for name in graph.latents}
+        self.templates = {name: labels.like(name) for name in graph.latents}
         self._regressions: dict[str, _Regression | None] = {}
 
     def draw(self, stream: Stream, seen: Seen, rng: np.random.Generator) -> State | None:

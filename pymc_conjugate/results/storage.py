@@ -40,7 +40,7 @@ def _description(stream: Stream, reduced: Collection[str]) -> dict[str, dict[str
         entry: dict[str, Any] = {"kind": factor.kind, "layout": "", "numbers": []}
         found[name] = entry
         if name in graph.latents:
-            like = labels.array(name, np.broadcast_to(0, graph.shape(name)))
+            like = labels.like(name)
             coords = [list(map(str, like[dim].values)) for dim in like.dims]
             entry["layout"] = hashlib.sha256(json.dumps(coords).encode()).hexdigest()
         if name in graph.factors and name not in reduced:
@@ -79,7 +79,9 @@ def write(path: str | os.PathLike[str], stream: Stream, seen: Seen) -> None:
         {key: ([f"{key}_axis_{axis}" for axis in range(x.ndim)], x) for key, x in arrays.items()},
         attrs=attrs | {"sha256": _checksum(contents, arrays)},
     )
-    target = Path(path).resolve()
+    target = Path(path).expanduser().resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"Cannot save to {path}: it is a folder; give the name of a file.")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {path}: its folder does not exist.")
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
@@ -96,7 +98,7 @@ def write(path: str | os.PathLike[str], stream: Stream, seen: Seen) -> None:
 
 def _opened(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     try:
-        dataset = xr.load_dataset(Path(path), engine="h5netcdf", decode_cf=False)
+        dataset = xr.load_dataset(Path(path).expanduser(), engine="h5netcdf", decode_cf=False)
     except (FileNotFoundError, PermissionError, IsADirectoryError):
         raise
     except (OSError, KeyError, ValueError, RuntimeError) as error:

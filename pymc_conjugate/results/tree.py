@@ -25,6 +25,7 @@ class Labels:
 
     def __init__(self, graph: ModelGraph, coords: Mapping | None = None, dims: Mapping | None = None) -> None:
         self._coords = {dim: labels for dim, labels in graph.coords.items() if labels is not None} | dict(coords or {})
+        self._graph = graph
         self._dims = {**graph.model.named_vars_to_dims, **(dims or {})}
 
     def dims(self, name: str, ndim: int) -> list[str]:
@@ -40,13 +41,13 @@ class Labels:
         coords = {dim: _as_coordinate(self._coords.get(dim, np.arange(n))) for dim, n in lengths.items()}
         return xr.Dataset(variables, coords)
 
-    def array(self, name: str, values: np.ndarray) -> xr.DataArray:
-        """Values in the shape of a variable, labelled like it."""
-        return self.dataset({name: values})[name]
+    def like(self, name: str, shape: ops.Shape | None = None) -> xr.DataArray:
+        """Zeros that are labelled like a variable. A latent needs no shape."""
+        return self.dataset({name: np.broadcast_to(0, self._graph.shape(name) if shape is None else shape)})[name]
 
     def elements(self, name: str, shape: ops.Shape) -> Iterator[str]:
         """The names of a variable's elements, in C order."""
-        like = self.array(name, np.broadcast_to(0, shape))
+        like = self.like(name, shape)
         return element_names(name, [like[dim].to_index() for dim in like.dims])
 
 
@@ -54,12 +55,26 @@ def _as_coordinate(labels: Any) -> Any:
     return np.array(labels) if isinstance(labels, tuple) else labels
 
 
+def require_name(name: object) -> None:
+    """Raise `TypeError` for a variable in place of its name. It prints like that name, so "unknown" would mislead."""
+    if isinstance(name, Variable):
+        raise TypeError(f"Give the variable's name, {name.name!r}, not the variable itself.")
+
+
+def name_list(names: Iterable[str]) -> list[str]:
+    """One name or several, as a list."""
+    found = [names] if isinstance(names, str | Variable) else list(names)
+    for name in found:
+        require_name(name)
+    return found
+
+
 def stored_variables(graph: ModelGraph, var_names: Iterable[str] | None) -> dict[str, Variable]:
     """The latents and Deterministics that the posterior group should hold."""
     found = {name: latent.var for name, latent in graph.latents.items()} | dict(graph.deterministics)
     if var_names is None:
         return found
-    names = [var_names] if isinstance(var_names, str) else list(var_names)
+    names = name_list(var_names)
     if unknown := [name for name in names if name not in found]:
         raise BadInputError(f"var_names holds {', '.join(map(str, unknown))}: not a free variable or a Deterministic.")
     return {name: var for name, var in found.items() if name in names}

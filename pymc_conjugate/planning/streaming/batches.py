@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from pymc_conjugate.graph.new_data import as_array
 from pymc_conjugate.planning.streaming.reducer import Reducer
@@ -56,15 +57,30 @@ class Batches:
         return self(data)
 
 
+def _names(data: Any) -> Iterable[str] | None:
+    """The names in a mapping, a data frame, one row of a pandas frame, or a structured array."""
+    if isinstance(data, Mapping):
+        return data.keys()
+    if isinstance(data, pd.Series):
+        return data.index if data.index.inferred_type == "string" else None
+    return data.dtype.names if isinstance(data, np.ndarray | np.void) else getattr(data, "columns", None)
+
+
+def is_batch(data: Any) -> bool:
+    """Whether this is one batch, rather than several or none."""
+    return _names(data) is not None
+
+
+def as_batch(data: Any) -> dict[str, Any]:
+    """One batch as a dict."""
+    if (names := _names(data)) is None:
+        raise TypeError(f"A batch must map names to values, as for pm.set_data; got {type(data).__name__}.")
+    return {name: data[name] for name in names}
+
+
 def each_batch(data: Any) -> Iterable[dict[str, Any]]:
     """One batch or many, each as a dict."""
     if type(data) is dict:
         return [data]
-    is_one = isinstance(data, Mapping | str | bytes | np.ndarray) or hasattr(data, "columns")
-    return map(_as_dict, [data] if is_one or not isinstance(data, Iterable) else data)
-
-
-def _as_dict(batch: Any) -> dict[str, Any]:
-    if not isinstance(batch, Mapping) and not hasattr(batch, "columns"):
-        raise TypeError(f"A batch must map names to values, as for pm.set_data, not be a {type(batch).__name__}.")
-    return {name: batch[name] for name in (batch if isinstance(batch, Mapping) else batch.columns)}
+    is_many = isinstance(data, Iterable) and not isinstance(data, str | bytes | np.ndarray) and not is_batch(data)
+    return map(as_batch, data if is_many else [data])

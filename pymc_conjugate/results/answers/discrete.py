@@ -1,4 +1,4 @@
-"""Answers questions about finite latents, and about the conjugate blocks below them as finite mixtures."""
+"""DiscreteAnswers questions about finite latents, and about the conjugate blocks below them as finite mixtures."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,18 +11,17 @@ from pytensor.graph.basic import Variable
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.planning import discrete
-from pymc_conjugate.planning.closed_form import ClosedForm
 from pymc_conjugate.planning.finite.sites import is_finite
 from pymc_conjugate.planning.marginal import Marginal
 from pymc_conjugate.planning.route import Route
 from pymc_conjugate.planning.structure import Structure
-from pymc_conjugate.results import exact_answers
-from pymc_conjugate.results.discrete_mixtures import Components
-from pymc_conjugate.results.distributions import Finite
+from pymc_conjugate.results.answers.exact import ExactAnswers, Parameters
+from pymc_conjugate.results.answers.mixtures import Components
+from pymc_conjugate.results.distributions.elementwise import Finite
 from pymc_conjugate.results.tree import Labels
 
 
-class Answers:
+class DiscreteAnswers:
     """Marginals, parameters, joint tables and predictives of a discrete route."""
 
     def __init__(self, route: discrete.Discrete) -> None:
@@ -31,12 +30,10 @@ class Answers:
         self._apart = [block for block, parents in pairs if not parents]
 
     @cached_property
-    def _closed_form(self) -> exact_answers.Answers:
+    def _closed_form(self) -> ExactAnswers:
         """The answers about the blocks that read no finite latent."""
         marginal = Marginal(self._network.graph, self._apart)
-        words: dict = {"method": "exact", "summary": "", "treatments": {}, "reasons": {}}
-        conditionals = marginal.condition({})
-        return exact_answers.Answers(ClosedForm(**words, marginal=marginal, conditionals=conditionals, log_evidence=0))
+        return ExactAnswers(marginal, marginal.condition({}))
 
     def _are_apart(self, names: Sequence[str]) -> bool:
         return set(names) <= {name for block in self._apart for name in block.names}
@@ -49,7 +46,7 @@ class Answers:
             return self._closed_form.marginal(name)
         return Components(self._route, name, [name]).marginal(name)
 
-    def params(self, name: str) -> exact_answers.Parameters:
+    def params(self, name: str) -> Parameters:
         """A latent's family and parameters."""
         if name in self._sites.numbers:
             marginal = self.marginal(name)
@@ -107,18 +104,18 @@ class NetworkAnswers:
 
     def __init__(self, graph: ModelGraph, forward: Sequence[str], route: Route) -> None:
         self._graph, self._forward = graph, list(forward)
-        self._own = Answers(route) if isinstance(route, discrete.Discrete) else None
+        self._own = DiscreteAnswers(route) if isinstance(route, discrete.Discrete) else None
 
     def _parents(self, name: str) -> list[str]:
         expressions = self._graph.expressions
         return expressions.names(expressions.mask(*self._graph.factors[name].arguments))
 
-    def _solved_with(self, kept: set[str]) -> Answers:
+    def _solved_with(self, kept: set[str]) -> DiscreteAnswers:
         graph = self._graph.rewritten(drop=set(self._forward) - kept)
-        return Answers(discrete.plan(Structure(graph), forced=True))
+        return DiscreteAnswers(discrete.plan(Structure(graph), forced=True))
 
     @cached_property
-    def _shared(self) -> tuple[set[str], Answers | None]:
+    def _shared(self) -> tuple[set[str], DiscreteAnswers | None]:
         """One network for all the left-out latents that descend from finite latents alone, unless it is too wide."""
         graph, outside, kept = self._graph, set(self._forward), set()
         for name in self._forward:
@@ -131,7 +128,7 @@ class NetworkAnswers:
         except NotConjugateError:
             return kept, None
 
-    def _answers(self, names: Sequence[str]) -> Answers:
+    def _answers(self, names: Sequence[str]) -> DiscreteAnswers:
         for name in names:
             if not is_finite(self._graph, name):
                 raise NotConjugateError({name: "it is not a discrete variable with finitely many values"})
@@ -146,7 +143,7 @@ class NetworkAnswers:
                 wanted.update(self._parents(name))
         return self._solved_with(wanted)
 
-    def _answers_for(self, name: str) -> Answers:
+    def _answers_for(self, name: str) -> DiscreteAnswers:
         if name in self._forward and not all(self._graph.latents[parent].discrete for parent in self._parents(name)):
             raise NotConjugateError({name: "its distribution is a predictive of continuous variables"})
         return self._answers([name])
@@ -155,13 +152,12 @@ class NetworkAnswers:
         """A finite latent's elementwise marginals."""
         return self._answers_for(name).marginal(name)
 
-    def params(self, name: str) -> exact_answers.Parameters:
+    def params(self, name: str) -> Parameters:
         """A finite latent's probabilities."""
         return self._answers_for(name).params(name)
 
-    def joint(self, names: Sequence[str] | str) -> xr.DataArray:
+    def joint(self, names: Sequence[str]) -> xr.DataArray:
         """The joint probabilities of some finite latents or elements."""
-        names = [names] if isinstance(names, str) else list(names)
         if not names:
             raise ValueError("joint needs the name of at least one variable.")
         return self._answers([_latent_of(self._graph, name) for name in names]).joint(names)

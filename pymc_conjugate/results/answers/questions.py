@@ -1,10 +1,9 @@
 """Finds who can answer a question about one variable of a solved model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,13 @@ from pymc_conjugate.graph.lookups import require_known_groups
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.new_data import observed_factors, unobserved, with_data, with_trials
 from pymc_conjugate.graph.program import Program
+from pymc_conjugate.planning.closed_form import ClosedForm
 from pymc_conjugate.planning.planner import Planner
+from pymc_conjugate.planning.streaming.batches import as_batch
 from pymc_conjugate.planning.validation import validate
-from pymc_conjugate.results.exact_answers import Parameters
-from pymc_conjugate.results.prior_distributions import known_distribution
+from pymc_conjugate.results.answers.exact import ExactAnswers, Parameters
+from pymc_conjugate.results.distributions.known import known_distribution
+from pymc_conjugate.results.tree import Labels, require_name
 from pymc_conjugate.text import listed
 
 
@@ -33,21 +35,30 @@ def _pointing_to_draws(name: str, what: str, how: str = "sample()") -> Iterator[
 
 
 class Questions:
-    """Puts questions to a route's own `Answers`, and covers the variables that the route never saw."""
+    """Puts questions to a route's own answers, and covers the variables that the route never saw."""
 
     def __init__(self, planner: Planner, route: Any) -> None:
         self._planner, self._route, self._graph = planner, route, planner.graph
-        self.answers = import_module(f"{__package__}.{route.engine}_answers").Answers(route)
         self._solved = [name for name in self._graph.latents if name not in planner.forward]
 
     @cached_property
+    def answers(self) -> Any:
+        """The answers about the latents that the route solved."""
+        if isinstance(self._route, ClosedForm):
+            return ExactAnswers(self._route.marginal, self._route.conditionals)
+        from pymc_conjugate.results.answers.discrete import DiscreteAnswers
+
+        return DiscreteAnswers(self._route)
+
+    @cached_property
     def _network(self) -> Any:
-        from pymc_conjugate.results.discrete_answers import NetworkAnswers
+        from pymc_conjugate.results.answers.discrete import NetworkAnswers
 
         return NetworkAnswers(self._graph, self._planner.forward, self._route)
 
     def require_variable(self, name: str) -> None:
         """Raise `KeyError` unless the posterior holds a variable of this name."""
+        require_name(name)
         if name not in self._graph.latents and name not in self._graph.deterministics:
             hint = " It is observed: use predictive()." if name in self._graph.factors else ""
             known = listed([repr(name) for name in (*self._graph.latents, *self._graph.deterministics)], 20)
@@ -68,6 +79,18 @@ class Questions:
                     return self._network.marginal(name)
             return self._child(unobserved(graph.expressions, prior, graph.shape(name)), graph, elementwise=True)
 
+    def marginals(self, names: Iterable[str]) -> dict[str, Any]:
+        """The marginals of some variables."""
+        return {name: self.marginal(name) for name in names}
+
+    def every_marginal(self, names: Iterable[str] | None = None) -> dict[str, Any]:
+        """The marginals that have a closed form, of some variables or of all."""
+        found = {}
+        for name in (*self._graph.latents, *self._graph.deterministics) if names is None else names:
+            with suppress(NotConjugateError):
+                found[name] = self.marginal(name)
+        return found
+
     def params(self, name: str) -> Parameters:
         """A latent's family and parameters."""
         self.require_variable(name)
@@ -77,6 +100,18 @@ class Questions:
             with suppress(NotConjugateError):
                 return self._network.params(name)
         raise NotConjugateError({name: "it is in no conjugate block, so it has no parameters; use .marginal()"})
+
+    def labelled_params(self, name: str) -> xr.Dataset:
+        """The same with the latent's dims and coords; a matrix over its elements has them twice."""
+        family, found = self.params(name)
+        like = Labels(self._graph).like(name)
+        seconds = {f"{dim}_bis": like[dim].values for dim in like.dims}
+        variables = {
+            key: ((*like.dims, *(seconds if extra is None else extra))[: np.ndim(values)], np.array(values))
+            for key, (values, extra) in found.items()
+        }
+        is_paired = any(extra is None for _, extra in found.values())
+        return xr.Dataset(variables, {**like.coords, **(seconds if is_paired else {})}, {"family": family})
 
     def joint(self, names: Sequence[str]) -> xr.DataArray:
         """The joint table of some discrete latents."""
@@ -92,7 +127,8 @@ class Questions:
 
     def predictive(self, name: str, data: Mapping[str, Any] | None, trials: Any, *, elementwise: bool = False) -> Any:
         """The distribution of new values of an observed variable, or of one with no data below it."""
-        graph = self._graph
+        require_name(name)
+        graph, data = self._graph, None if data is None else as_batch(data)
         factors = observed_factors(graph) | {other: graph.factors[other] for other in self._planner.forward}
         if name not in factors:
             raise KeyError(f"{name!r} is not an observed variable; the model has {listed([*map(repr, factors)], 20)}.")
@@ -109,7 +145,7 @@ class Questions:
 
 def prior_marginals(planner: Planner, names: Sequence[str]) -> dict[str, Any]:
     """The marginals before any data, for those of the variables whose prior is proper and has a closed form."""
-    graph, improper, found = planner.graph, 0, {}
+    graph, improper = planner.graph, 0
     for name in graph.latents:
         if graph.factors[name].kind in {"Flat", "HalfFlat", "Missing"} or graph.mask(graph.factors[name]) & improper:
             improper |= graph.expressions.bits([name])
@@ -117,12 +153,11 @@ def prior_marginals(planner: Planner, names: Sequence[str]) -> dict[str, Any]:
     deterministics = {k: var for k, var in graph.deterministics.items() if not graph.expressions.mask(var) & improper}
     before = Planner(planner.model)
     before.graph = replace(graph.rewritten(drop=graph.factors.keys() - proper), deterministics=deterministics)
-    with suppress(NotConjugateError):
-        questions = Questions(before, before.route("exact"))
-        for name in set(names) & {*proper, *deterministics}:
-            with suppress(NotConjugateError):
-                found[name] = questions.marginal(name)
-    return found
+    try:
+        route = before.route("exact")
+    except NotConjugateError:
+        return {}
+    return Questions(before, route).every_marginal(set(names) & {*proper, *deterministics})
 
 
 def _require_fitting(graph: ModelGraph, factor: Factor, names: list[str]) -> None:

@@ -1,8 +1,7 @@
 """The figures of a `Posterior`, drawn from exact densities."""
 
-import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -12,7 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pymc_conjugate.graph.model import ModelGraph
-from pymc_conjugate.results.distributions import is_discrete
+from pymc_conjugate.results.distributions.elementwise import is_discrete
+from pymc_conjugate.results.plots.elements import Element, elements_of, shared_out
+from pymc_conjugate.results.summary import interval_ends
 from pymc_conjugate.results.tree import Labels
 from pymc_conjugate.text import element_names, plot_label
 
@@ -22,15 +23,11 @@ _MOST_BARS = 60
 _TAIL = 0.001
 _MOST_ZOOM = 12
 
-type Element = tuple[tuple[int, ...], str]
 
-
-def _elements(graph: ModelGraph | None, name: str, shape: tuple[int, ...], most: int) -> list[Element]:
-    """The places and labels of a variable's first elements; without a graph, they are numbered."""
-    if most < 1:
-        raise ValueError(f"max_elements must be at least 1, not {most}.")
+def _elements(graph: ModelGraph | None, name: str, shape: tuple[int, ...]) -> Iterator[Element]:
+    """A variable's elements; without a graph, they are numbered."""
     names = element_names(name, list(map(range, shape))) if graph is None else Labels(graph).elements(name, shape)
-    return list(itertools.islice(zip(np.ndindex(shape), map(plot_label, names), strict=True), most))
+    return elements_of(name, shape, names)
 
 
 def _panels(count: int) -> tuple[Figure, list[Axes]]:
@@ -70,8 +67,7 @@ def _draw(axes: Axes, grid: np.ndarray, density: np.ndarray, *, as_bars: bool, *
 
 def prior_posterior(graph: ModelGraph, priors: Mapping[str, Any], posteriors: Mapping[str, Any], most: int) -> Figure:
     """One panel for each element, shared out evenly among the variables."""
-    each = [[(name, *e) for e in _elements(graph, name, np.shape(x.mean()), most)] for name, x in posteriors.items()]
-    chosen = list(itertools.islice(filter(None, itertools.chain(*itertools.zip_longest(*each))), most))
+    chosen = shared_out([_elements(graph, name, np.shape(x.mean())) for name, x in posteriors.items()], most)
     figure, panels = _panels(len(chosen))
     unused = iter(panels)
     for name, posterior in posteriors.items():
@@ -95,31 +91,32 @@ def prior_posterior(graph: ModelGraph, priors: Mapping[str, Any], posteriors: Ma
 
 def updates(graph: ModelGraph, name: str, marginals: Iterable[Any], ci_prob: float, most: int) -> Figure:
     """Each element's median and interval after each batch."""
-    if not 0 < ci_prob < 1:
-        raise ValueError(f"ci_prob must be between 0 and 1, not {ci_prob}.")
-    steps: Any = np.array([[marginal.ppf(0.5 + side * ci_prob / 2) for side in (-1, 0, 1)] for marginal in marginals])
-    elements = _elements(graph, name, steps.shape[2:], most)
+    bottom, top = interval_ends(ci_prob)
+    steps: Any = np.array([[marginal.ppf(q) for q in (bottom, 0.5, top)] for marginal in marginals])
+    elements = shared_out([_elements(graph, name, steps.shape[2:])], most)
     figure, [axes] = _panels(1)
     lines = []
-    for place, _ in elements:
+    for _, place, _ in elements:
         low, middle, high = steps[:, :, *place].T
         lines += axes.plot(middle)
         axes.fill_between(range(len(steps)), low, high, color=lines[-1].get_color(), alpha=0.15, linewidth=0)
     if len(steps) > 2:
         # A vague prior would squash all that follows it.
-        shown = np.array([steps[1:, :, *place] for place, _ in elements])
+        shown = np.array([steps[1:, :, *place] for _, place, _ in elements])
         low, high = shown.min(), shown.max()
         axes.set_ylim(max(axes.get_ylim()[0], 2 * low - high), min(axes.get_ylim()[1], 2 * high - low))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="batches seen", ylabel=plot_label(name), title=f"Median and {ci_prob:.0%} interval")
     if steps.ndim > 2:
-        axes.legend(lines, [label for _, label in elements], frameon=False)
+        axes.legend(lines, [label for *_, label in elements], frameon=False)
     return figure
 
 
 def predictive(graph: ModelGraph, name: str, distribution: Any, most: int, *, is_own: bool) -> Figure:
     """Each row's distribution, or the intervals of many. Only the model's own rows have its coords."""
     shape, observed = np.shape(distribution.mean()), graph.factors.get(name)
+    if not math.prod(shape):
+        raise ValueError(f"{name} has no rows to plot; give the data to predict for.")
     if math.prod(shape) > most:
         figure, [axes] = _panels(1)
         rows = np.arange(math.prod(shape))
@@ -131,10 +128,10 @@ def predictive(graph: ModelGraph, name: str, distribution: Any, most: int, *, is
         figure.legend(frameon=False, loc="outside lower center", ncols=3)
     else:
         is_labelled = is_own and observed is not None and graph.expressions.shape(observed.value) == shape
-        elements = _elements(graph if is_labelled else None, name, shape, most)
+        elements = shared_out([_elements(graph if is_labelled else None, name, shape)], most)
         figure, panels = _panels(len(elements))
         grid, density = _curves(distribution, _ends(distribution))
-        for axes, (place, label) in zip(panels, elements, strict=True):
+        for axes, (_, place, label) in zip(panels, elements, strict=True):
             _draw(axes, grid[:, *place], density[:, *place], as_bars=is_discrete(distribution), color="C0")
             axes.set(xlabel=label)
     figure.suptitle("Posterior predictive")

@@ -9,8 +9,7 @@ import scipy
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.expressions import Expressions
 from pymc_conjugate.graph.model import Factor
-from pymc_conjugate.results.distributions import Finite, HalfStudentT
-from pymc_conjugate.results.scalar_predictives import shaped
+from pymc_conjugate.results.distributions.elementwise import Finite, HalfStudentT
 
 # From the parameters as the graph holds them.
 KNOWN: dict[str, Callable[..., Any]] = {
@@ -46,6 +45,11 @@ KNOWN: dict[str, Callable[..., Any]] = {
     "Wald": lambda mu, lam, alpha: scipy.stats.invgauss(mu / lam, alpha, lam),
     "Weibull": lambda alpha, beta: scipy.stats.weibull_min(alpha, scale=beta),
 }
+
+
+def shaped(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """`x` broadcast to a shape, which may lack leading axes that `x` was only padded with."""
+    return np.broadcast_to(x.reshape(x.shape[max(x.ndim - len(shape), 0) :]), shape)
 
 
 def known_distribution(expressions: Expressions, factor: Factor, *, elementwise: bool) -> Any:

@@ -18,7 +18,8 @@ from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.numerics import slices
 from pymc_conjugate.planning.compound import CompoundConditional
 from pymc_conjugate.planning.gaussian import GaussianConditional
-from pymc_conjugate.results.scalar_predictives import linked_rows, student_vectors
+from pymc_conjugate.results.answers.children import linked_rows
+from pymc_conjugate.results.distributions.vectors import student_vectors
 
 type Sparse = scipy.sparse.csr_array
 

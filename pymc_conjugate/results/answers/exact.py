@@ -1,6 +1,6 @@
 """Answers questions about a closed form that is made of independent conjugate blocks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,16 @@ from pymc_conjugate.families.base import Family
 from pymc_conjugate.graph.links import exponent_of
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.ops import Shape
-from pymc_conjugate.planning.closed_form import ClosedForm
+from pymc_conjugate.planning.blocks import Conditional
 from pymc_conjugate.planning.compound import CompoundConditional, ScaleAndGaussian
 from pymc_conjugate.planning.gaussian import GaussianConditional
+from pymc_conjugate.planning.marginal import Marginal
 from pymc_conjugate.planning.scalar import ScalarConditional
-from pymc_conjugate.results.distributions import Exponentiated
-from pymc_conjugate.results.family_marginals import marginal_of
-from pymc_conjugate.results.linear_forms import LinearForms
-from pymc_conjugate.results.scalar_predictives import child_distribution, power_distribution
+from pymc_conjugate.results.answers.children import child_distribution
+from pymc_conjugate.results.answers.linear_forms import LinearForms
+from pymc_conjugate.results.answers.powers import power_distribution
+from pymc_conjugate.results.distributions.elementwise import exponential_of
+from pymc_conjugate.results.distributions.families import marginal_of
 
 type Parameters = tuple[str, dict[str, tuple[np.ndarray, tuple[str, ...] | None]]]
 """A family and its parameters, each with the dims that follow the variable's; None for a matrix over its elements."""
@@ -38,8 +40,8 @@ def family_in(part: object, name: str, shaped: Callable[[np.ndarray, Shape], np.
     return type(posterior)(*map(shaped, posterior.natural, shapes))
 
 
-class Answers:
-    """Marginals, parameters and predictives of the blocks of a route.
+class ExactAnswers:
+    """Marginals, parameters and predictives of some blocks, given their posteriors.
 
     Attributes
     ----------
@@ -47,10 +49,10 @@ class Answers:
         The posterior of each latent's block.
     """
 
-    def __init__(self, route: ClosedForm) -> None:
-        pairs = zip(route.marginal.blocks, route.conditionals, strict=True)
+    def __init__(self, marginal: Marginal, conditionals: Sequence[Conditional]) -> None:
+        pairs = zip(marginal.blocks, conditionals, strict=True)
         self.parts: dict[str, Any] = {name: part for block, part in pairs for name in block.names}
-        self._graph = route.marginal.graph
+        self._graph = marginal.graph
 
     def family(self, name: str) -> Family | None:
         """The posterior of a latent that is not Gaussian, with parameters in its shape and no batch axis."""
@@ -104,7 +106,7 @@ class Answers:
         )
         if factor.kind == "MvNormal" and not elementwise:
             return forms.vectors()
-        return _exponential(forms.elementwise()) if factor.kind == "LogNormal" else forms.elementwise()
+        return exponential_of(forms.elementwise()) if factor.kind == "LogNormal" else forms.elementwise()
 
     def deterministic(self, name: str, var: Variable, graph: ModelGraph) -> Any:
         """The elementwise marginals of an expression."""
@@ -114,7 +116,7 @@ class Answers:
             return power_distribution(graph, name, var, *next(iter(families.items())))
         exponent = exponent_of(expressions, var)
         forms = LinearForms(name, graph, self.parts, var if exponent is None else exponent, expressions.shape(var))
-        return forms.elementwise() if exponent is None else _exponential(forms.elementwise())
+        return forms.elementwise() if exponent is None else exponential_of(forms.elementwise())
 
 
 def _student(part: CompoundConditional, name: str, unit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -131,9 +133,3 @@ def _student(part: CompoundConditional, name: str, unit: np.ndarray) -> tuple[np
     white = part.gaussian.whitened(scipy.sparse.eye_array(len(block.owner) + 1, format="csr")[table[0, used]])
     rate = part.scale.posterior.natural[1][0]
     return degrees[owner], (white.T @ white)[np.ix_(column, column)] * rate[np.ix_(owner, owner)] * 2 / degrees[0]
-
-
-def _exponential(base: Any) -> Any:
-    if base.dist.name == "norm":
-        return scipy.stats.lognorm(base.args[1], scale=np.exp(base.args[0]))
-    return Exponentiated(base)

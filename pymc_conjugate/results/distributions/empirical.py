@@ -5,8 +5,10 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pymc_conjugate.results.distributions.elementwise import Distribution
 
-class EmpiricalMarginal:
+
+class EmpiricalMarginal(Distribution):
     """The distribution of each element of `draws`, which has one row per draw, like a frozen `scipy.stats` one.
 
     Examples
@@ -24,26 +26,11 @@ class EmpiricalMarginal:
     def var(self) -> np.ndarray:
         return self._draws.var(axis=0)
 
-    def std(self) -> np.ndarray:
-        return self._draws.std(axis=0)
-
-    def median(self) -> np.ndarray:
-        return self.ppf(0.5)
-
-    def interval(self, confidence: float) -> tuple[np.ndarray, np.ndarray]:
-        return self.ppf((1 - confidence) / 2), self.ppf((1 + confidence) / 2)
-
     def cdf(self, x: ArrayLike) -> np.ndarray:
         return self._each(lambda draws, at: np.searchsorted(np.sort(draws), at, side="right") / len(draws), x)
 
-    def sf(self, x: ArrayLike) -> np.ndarray:
-        return 1 - self.cdf(x)
-
     def ppf(self, q: ArrayLike) -> np.ndarray:
         return self._each(lambda draws, at: np.quantile(draws, at, method="inverted_cdf"), q)
-
-    def isf(self, q: ArrayLike) -> np.ndarray:
-        return self.ppf(1 - np.asarray(q))
 
     def pmf(self, k: ArrayLike) -> np.ndarray:
         return self.cdf(k) - self.cdf(np.nextafter(np.asarray(k, dtype=float), -np.inf))
@@ -61,11 +48,6 @@ class EmpiricalMarginal:
     def logpdf(self, x: ArrayLike) -> np.ndarray:
         with np.errstate(divide="ignore"):
             return np.log(self.pdf(x))
-
-    def rvs(
-        self, size: int | tuple[int, ...] | None = None, random_state: int | np.random.Generator | None = None
-    ) -> np.ndarray:
-        return self.ppf(np.random.default_rng(random_state).random(self._draws.shape[1:] if size is None else size))
 
     def _each(self, function: Callable[[np.ndarray, np.ndarray], np.ndarray], argument: ArrayLike) -> np.ndarray:
         """Apply `function` to each element's draws and the arguments that broadcast against that element."""

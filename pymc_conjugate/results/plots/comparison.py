@@ -1,11 +1,10 @@
 """The figures of a `Comparison`, drawn by ArviZ."""
 
-import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import arviz_plots
 import matplotlib.pyplot as plt
@@ -17,7 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import AutoLocator
 
-from pymc_conjugate.text import element_names, plot_label
+from pymc_conjugate.results.plots.elements import Element, elements_of, shared_out
+from pymc_conjugate.text import element_names
 
 _EXACT_STYLE: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1.2}
 _CHAIN_PLOTS: dict[str, tuple[Any, str, dict[str, Any]]] = {
@@ -33,12 +33,6 @@ _CHAIN_PLOTS: dict[str, tuple[Any, str, dict[str, Any]]] = {
 }
 
 
-class _Element(NamedTuple):
-    name: str
-    position: tuple[int, ...]
-    label: str
-
-
 class Elements:
     """The scalar elements to plot, with every method's draws of them.
 
@@ -49,10 +43,7 @@ class Elements:
         first = next(iter(trees.values()))["posterior"].dataset
         if unknown := [name for name in names if name not in first.data_vars]:
             raise KeyError(f"{unknown[0]!r} is not in the posterior, which has {list(first.data_vars)}")
-        if most < 1:
-            raise ValueError(f"max_elements must be at least 1, not {most}")
-        in_turn = itertools.chain.from_iterable(itertools.zip_longest(*(_elements(first[name]) for name in names)))
-        chosen = sorted(itertools.islice(filter(None, in_turn), most), key=lambda element: names.index(element.name))
+        chosen = shared_out([_elements(first[name]) for name in names], most)
         self.chosen = {f"element{number}": element for number, element in enumerate(chosen)}
         self.total = sum(first[name][0, 0].size for name in names)
         self.methods = list(trees)
@@ -82,11 +73,10 @@ class Elements:
         return figure
 
 
-def _elements(variable: xr.DataArray) -> Iterator[_Element]:
+def _elements(variable: xr.DataArray) -> Iterator[Element]:
     coords = [variable[dim].to_index() for dim in variable.dims[2:]]
     name = str(variable.name)
-    for position, label in zip(np.ndindex(variable.shape[2:]), element_names(name, coords), strict=True):
-        yield _Element(name, position, plot_label(label))
+    return elements_of(name, variable.shape[2:], element_names(name, coords))
 
 
 @contextmanager
@@ -141,7 +131,7 @@ def _redraw_as_frequencies(axes: Axes, draws: xr.DataArray, colors: Sequence[str
     axes.locator_params(axis="x", integer=True)
 
 
-def _draw_exact(axes: Axes, marginal: Any, element: _Element, draws: xr.DataArray) -> Line2D:
+def _draw_exact(axes: Axes, marginal: Any, element: Element, draws: xr.DataArray) -> Line2D:
     low, high = float(draws.min()), float(draws.max())
     continuous = draws.dtype.kind == "f"
     grid = np.linspace(low, high, 300) if continuous else np.unique(np.linspace(low, high, 300).round())

@@ -76,6 +76,25 @@ class Distribution:
         return self.ppf(np.random.default_rng(random_state).random(np.shape(self.mean()) if size is None else size))
 
 
+class Point(Distribution):
+    """All probability at one value."""
+
+    def __init__(self, value: np.ndarray) -> None:
+        self._value = value.astype(float)
+
+    def logpmf(self, k: np.ndarray) -> np.ndarray:
+        return np.where(k == self._value, 0.0, -np.inf)
+
+    def cdf(self, x: np.ndarray) -> np.ndarray:
+        return (x >= self._value).astype(float)
+
+    def mean(self) -> np.ndarray:
+        return self._value
+
+    def var(self) -> np.ndarray:
+        return np.zeros(self._value.shape)
+
+
 class Finite(Distribution):
     """Whole numbers from `start`, with probabilities `p` along the last axis."""
 
@@ -207,6 +226,38 @@ class Exponentiated(Distribution):
         return np.full(np.shape(self.base.median()), np.inf)[()]
 
     var = mean
+
+
+def exponential_of(base: Any) -> Any:
+    """The exponential of a Normal or a Student-t."""
+    if base.dist.name == "norm":
+        return scipy.stats.lognorm(base.args[1], scale=np.exp(base.args[0]))
+    return Exponentiated(base)
+
+
+class GammaPower:
+    """SciPy's `gengamma`, with infinite moments where they do not exist."""
+
+    def __init__(self, shape: np.ndarray, power: np.ndarray, scale: np.ndarray) -> None:
+        self._shape, self._power, self._scale = shape, power, scale
+        self._frozen = scipy.stats.gengamma(shape, 1 / power, scale=scale)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_frozen"), name)
+
+    def moment(self, order: int) -> np.ndarray:
+        found = self._scale**order * scipy.special.poch(self._shape, order * self._power)
+        return np.where(self._shape + order * self._power > 0, found, np.inf)[()]
+
+    def mean(self) -> np.ndarray:
+        return self.moment(1)
+
+    def var(self) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return np.where(np.isinf(self.moment(2)), np.inf, self.moment(2) - self.moment(1) ** 2)[()]
+
+    def std(self) -> np.ndarray:
+        return np.sqrt(self.var())
 
 
 class HalfStudentT(Distribution):

@@ -12,7 +12,7 @@ import numpy as np
 import scipy
 
 from pymc_conjugate.numerics import slices
-from pymc_conjugate.results.family_marginals import rest_of
+from pymc_conjugate.results.distributions.families import rest_of
 
 _NODES = 8
 # An arm's panels end where its log density has fallen by this much, on either side of the mode.
@@ -215,10 +215,3 @@ def by_quadrature(family: str, params: list[np.ndarray]) -> Pair:
         if family in {"invgamma", "t"} and (is_heavy := own[0].min(axis=(1, 2)) < _HEAVY).any():
             loss[order[part][is_heavy]] = _heavy_losses(family, edges[is_heavy], [x[is_heavy] for x in own])
     return chance, loss
-
-
-def from_draws(draws: np.ndarray) -> Pair:
-    """The same from joint draws as (draw, experiment, arm). Arms that tie share the win."""
-    loss = draws.max(axis=-1, keepdims=True) - draws.astype(float)
-    wins = loss == 0
-    return (wins / wins.sum(axis=-1, keepdims=True)).mean(axis=0), loss.mean(axis=0)

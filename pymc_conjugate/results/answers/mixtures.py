@@ -1,18 +1,17 @@
 """Whatever has a standard distribution given the finite latents, as a mixture over their joint values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import scipy
 from pytensor.graph.basic import Variable
 
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.families.base import Family
-from pymc_conjugate.families.gamma import RATE_CHILDREN
+from pymc_conjugate.families.beta import Beta
+from pymc_conjugate.families.gamma import Gamma
 from pymc_conjugate.families.triangulation import MOST_ENTRIES
 from pymc_conjugate.graph.affine import AffineUse
-from pymc_conjugate.graph.links import BlockedLinkError, power_link
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.program import Program
 from pymc_conjugate.numerics import aligned
@@ -20,33 +19,15 @@ from pymc_conjugate.planning.discrete import Discrete
 from pymc_conjugate.planning.finite.scaled import ScaledConditional
 from pymc_conjugate.planning.gaussian import GaussianConditional
 from pymc_conjugate.planning.scalar_links import link_child
-from pymc_conjugate.results.distributions import Distribution, Finite, Mixture
-from pymc_conjugate.results.exact_answers import Parameters, family_in
-from pymc_conjugate.results.family_marginals import marginal_of
-from pymc_conjugate.results.prior_distributions import KNOWN
-from pymc_conjugate.results.scalar_predictives import PREDICTIVES, picked
+from pymc_conjugate.results.answers.children import PREDICTIVES, picked_among, rate_multiple
+from pymc_conjugate.results.answers.exact import Parameters, family_in
+from pymc_conjugate.results.answers.powers import selection
+from pymc_conjugate.results.distributions.elementwise import Finite, Mixture, Point
+from pymc_conjugate.results.distributions.families import marginal_of
+from pymc_conjugate.results.distributions.known import KNOWN
 
 # Components that together hold less than this share are below the rounding of the others.
 _NEGLIGIBLE = 1e-17
-
-
-class _Point(Distribution):
-    """All probability at one value."""
-
-    def __init__(self, value: np.ndarray) -> None:
-        self._value = value.astype(float)
-
-    def logpmf(self, k: np.ndarray) -> np.ndarray:
-        return np.where(k == self._value, 0.0, -np.inf)
-
-    def cdf(self, x: np.ndarray) -> np.ndarray:
-        return (x >= self._value).astype(float)
-
-    def mean(self) -> np.ndarray:
-        return self._value
-
-    def var(self) -> np.ndarray:
-        return np.zeros(self._value.shape)
 
 
 def _student(part: ScaledConditional, mean: np.ndarray, unit_variance: np.ndarray) -> dict[str, np.ndarray]:
@@ -126,17 +107,15 @@ class Components:
         kinds = {family.name for family in families.values()}
         return families if len(families) == len(self._parts) and len(kinds) == 1 and kinds != {"Wishart"} else None
 
-    def picked(self, picks: Sequence[tuple[Family, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-        """The two parameters of the element that each row picks, from whichever latent's index claims it."""
-        first, second, is_claimed = np.zeros(()), np.zeros(()), np.zeros((), dtype=bool)
-        for family, index in picks:
-            starts = aligned(np.arange(len(index)) * family.natural[0][0].size, index.ndim - 1)
-            a, b = picked(family, index + np.sign(index) * starts)
-            first, second = np.where(index != 0, a, first), np.where(index != 0, b, second)
-            is_claimed = is_claimed | (index != 0)
-        if not is_claimed.all():
+    def _picked(self, picks: Iterable[tuple[Family, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+        """The two parameters of the element that each row picks in each component."""
+
+        def among_all(family: Family, index: np.ndarray) -> np.ndarray:
+            return index + np.sign(index) * aligned(np.arange(len(index)) * family.natural[0][0].size, index.ndim - 1)
+
+        if (found := picked_among((family, among_all(family, index)) for family, index in picks)) is None:
             raise self._refusal("for some discrete values, some of its rows depend on no continuous variable")
-        return first, second
+        return found
 
     def _linear(self, graph: ModelGraph, var: Variable, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """The mean and variance of an expression that is affine in the Gaussian blocks."""
@@ -167,18 +146,12 @@ class Components:
         if not self._parts and kind in KNOWN.keys() - {"Multinomial", "MvNormal"}:
             return Mixture(self._weights, KNOWN[kind](*self._values(graph, list(params.values()), shape)))
         if kind in PREDICTIVES and (families := self._families()):
-            picks, scale = [], np.ones(())
-            for name, family in families.items():
-                link = link_child(graph, name, type(family), factor)
-                rows = link.child(self._values(graph, link.inputs, shape))
-                picks.append((family, rows.index))
-                if rows.coefficient is not None:
-                    scale = np.where(rows.index != 0, rows.coefficient, scale)
-            if not np.all(scale > 0):
+            links = [link_child(graph, name, type(family), factor) for name, family in families.items()]
+            children = [link.child(self._values(graph, link.inputs, shape)) for link in links]
+            if any(x.coefficient is not None and not np.all((x.coefficient > 0) | (x.index == 0)) for x in children):
                 raise self._refusal("for some discrete values, its rate is zero or negative")
-            a, b = self.picked(picks)
-            b = b / scale ** RATE_CHILDREN[kind].power(**rows.params) if kind in RATE_CHILDREN else b
-            return Mixture(self._weights, PREDICTIVES[kind](a, b, **rows.params))
+            a, b = self._picked(zip(families.values(), (child.index for child in children), strict=True))
+            return Mixture(self._weights, PREDICTIVES[kind](a, b / rate_multiple(kind, children), **children[0].params))
         if kind != "Normal" or graph.expressions.mask(params["sigma"]) & graph.expressions.bits(self._parts):
             raise self._refusal(f"a {kind} of these unknowns has no standard distribution")
         mean, variance = self._linear(graph, params["mu"], shape)
@@ -187,22 +160,17 @@ class Components:
 
     def deterministic(self, var: Variable, graph: ModelGraph) -> Mixture:
         """The elementwise marginals of an expression."""
-        expressions, shape = graph.expressions, graph.expressions.shape(var)
+        shape = graph.expressions.shape(var)
         if not self._parts:
-            return Mixture(self._weights, _Point(*self._values(graph, [var], shape)))
+            return Mixture(self._weights, Point(*self._values(graph, [var], shape)))
         if not (families := self._families()):
             mean, variance = self._linear(graph, var, shape)
             # SciPy takes no scale of 0, which a row has where the discrete values switch the block off.
             return Mixture(self._weights, KNOWN["Normal"](mean, np.maximum(np.sqrt(variance), 1e-300)))
         picks = []
         for name, family in families.items():
-            try:
-                link = power_link(expressions, var, graph.latents[name].var)
-            except BlockedLinkError as blocked:
-                raise self._refusal(f"it reads {name} through {blocked}") from None
-            is_rate = family.name in {"Gamma", "InverseGamma"}
-            if link.coefficient is not None or link.power != 1.0 or (is_rate and link.complemented):
+            if (index := selection(graph, var, name, family)) is None:
                 raise self._refusal(f"this function of {name} has no standard distribution")
-            picks.append((family, self._values(graph, [link.index], shape)[0]))
-        a, b = self.picked(picks)
-        return Mixture(self._weights, marginal_of(type(family)(a, b)) if is_rate else scipy.stats.beta(a, b))
+            picks.append((family, self._values(graph, [index], shape)[0]))
+        a, b = self._picked(picks)
+        return Mixture(self._weights, marginal_of((type(family) if isinstance(family, Gamma) else Beta)(a, b)))

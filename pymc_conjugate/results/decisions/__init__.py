@@ -1,0 +1,1 @@
+"""Which arm is best, and what choosing each one loses."""

@@ -1,0 +1,1 @@
+"""Distributions with the interface of SciPy's frozen ones."""
