@@ -150,7 +150,7 @@ _ANY_KIND = [
     "pt.switch(<scalar real> > real({s}), {x}, <{kind}>)",
     "pt.switch({x} > 1.5, 0.7, {x})",
     "pytensor.ifelse(pt.gt(<scalar real>, 0), {x}, {x} * {x})",
-    "pt.broadcast_to({x}, ({s}))",
+    "pt.broadcast_to({x}, [{s}])",
     "({x} * np.ones(({s})))",
     "({x} + 0)",
     "pt.minimum({x}, 2.0)",
@@ -259,6 +259,7 @@ CHILDREN = [
     ("Binomial(3, pm.math.invprobit(<real>)", "index(4, {s})"),
     ("Poisson(<pos> * pt.exp(<real>)", "index(4, {s})"),
     ("Poisson(pt.maximum(<real>, 0) * pt.exp(<real>)", "index(1, {s})"),
+    ("Poisson(pt.where(flag({s}), 0, pt.exp(<real>))", "index(1, {s})"),
     ("NegativeBinomial(mu=pt.exp(<real>), alpha=<pos>", "index(4, {s})"),
     ("NormalMixture([0.3, 0.7], pt.stack(pt.broadcast_arrays(<real>, <real>), axis=-1), <scalar pos>", "real({s})"),
     ("Mixture(<dirichlet>, [pm.Poisson.dist(<pos>), pm.Poisson.dist(<pos>), pm.Poisson.dist(3)]", "index(4, {s})"),
@@ -472,7 +473,7 @@ def model_sources(draw):
         writer.child(f"y{len(writer.lines)}")
     if writer.one_in(5):
         writer.lines.append(writer.fill(writer.choose(EXTRAS), (), 0))
-    return "\n".join(writer.lines).replace(", )", ")").replace("((36))", "(36)")
+    return "\n".join(writer.lines).replace(", )", ")")
 
 
 def build(source):

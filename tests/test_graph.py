@@ -5,7 +5,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from helpers import PYTHON, build, quadrature
+from helpers import PYTHON, QUIET, assert_matches, build, quadrature
 
 import pymc_conjugate as pmc
 from pymc_conjugate.graph.density import joint_density
@@ -41,6 +41,16 @@ def test_a_switch_to_zero_hides_the_nan_that_it_multiplies(case):
 def test_a_missing_predictor_with_its_coefficient_switched_off_is_no_bad_input():
     filled = build(lambda: pm.Normal("y", pm.Normal("x") * np.nan_to_num(GAPPY), observed=[0.3, -1.0, 2.0]))
     np.testing.assert_allclose(pmc.solve(hiding("data")).marginal("x").mean(), quadrature(filled).mean["x"])
+
+
+@pytest.mark.parametrize("rate", [lambda x: pt.where(IS_KNOWN, 2.0, 0) * x, lambda x: pt.where(~IS_KNOWN, 0, 2 * x)])
+def test_a_rate_that_is_switched_off_keeps_its_log_link(rate):
+    def model(rate, predictor, counts):
+        return build(lambda: pm.Poisson("y", rate(pt.exp(pm.Normal("x") * predictor)), observed=counts))
+
+    found = pmc.sample(model=model(rate, GAPPY, [1, 0, 4]), method="laplace", **QUIET).posterior["x"]
+    wanted = quadrature(model(lambda x: 2 * x, GAPPY[IS_KNOWN], [1, 4]))
+    assert_matches(found, wanted.mean["x"], wanted.sd["x"])
 
 
 @pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")

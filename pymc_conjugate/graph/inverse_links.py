@@ -133,6 +133,8 @@ class _Reader:
             return None
         if name == "Switch" and self._is_guard(*inputs):
             return curves[2]
+        if name == "Switch" and not self._expressions.mask(inputs[0]) and 0 in map(self._number, inputs[1:]):
+            return _switched_off(inputs[0], _log(curves[1]), _log(curves[2]))
         if moved := (1, 2) if name == "Switch" else ops.moved_inputs(var):
             return self._move(var, moved, curves)
         if name == "Reciprocal":
@@ -204,6 +206,12 @@ def _log(curve: _Curve | None) -> Variable | None:
     if curve is None or curve.link != "log" or curve.shift or not curve.scale > 0:
         return None
     return curve.argument if curve.scale == 1 else curve.argument + np.float64(math.log(curve.scale))
+
+
+def _switched_off(test: Variable, first: Variable | None, second: Variable | None) -> _Curve | None:
+    """A switch between a rate, given as its log, and zero: an exposure of 1 or 0."""
+    log, is_open = (second, pt.eq(test, 0)) if first is None else (first, test)
+    return None if log is None else _Curve("log", pt.switch(is_open, log, 0.0) + pt.switch(is_open, 0.0, -np.inf))
 
 
 def _reciprocal(curve: _Curve | None) -> _Curve | None:

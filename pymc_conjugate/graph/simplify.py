@@ -70,7 +70,7 @@ def _under_switch(product: Variable) -> Variable:
     while paths:
         path = paths.pop()
         var, name = path[-1], ops.op_name(path[-1])
-        if name == "Switch" and (zero := next((i for i in (1, 2) if _is_zero(var.owner.inputs[i])), None)):
+        if name == "Switch" and (zero := next((i for i in (1, 2) if _number(var.owner.inputs[i]) == 0), None)):
             if any(_may_spoil(node, factor) for node, factor in pairwise(path)):
                 return _sunk(path, zero)
         elif var not in seen and name in _KEEPS_ZEROS:
@@ -79,16 +79,19 @@ def _under_switch(product: Variable) -> Variable:
     return product
 
 
-def _is_zero(var: Variable) -> bool:
+def _number(var: Variable) -> float | None:
+    """The constant that fills `var`, if one does."""
     value = pt.get_underlying_scalar_constant_value(var, raise_not_constant=False)
-    return not isinstance(value, Variable) and value == 0
+    return None if isinstance(value, Variable) else float(value)
 
 
 def _may_spoil(node: Variable, factor: Variable) -> bool:
     """Whether `node` may be NaN where one of its factors is zero."""
+    if ops.op_name(node) == "TrueDiv" and not _number(node.owner.inputs[1]):
+        return True
     others = [source for source in node.owner.inputs if source is not factor]
     parts = walk(others, lambda var: var.owner.inputs if var.owner and not ops.is_random(var) else None)
-    return ops.op_name(node) == "TrueDiv" or not all(map(_keeps_finite, parts))
+    return not all(map(_keeps_finite, parts))
 
 
 def _keeps_finite(var: Variable) -> bool:
