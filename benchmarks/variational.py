@@ -16,6 +16,7 @@ import pymc_conjugate as pmc
 
 QUIET = {"random_seed": 1, "progressbar": False}
 MOST_ADVI_STEPS = 200_000
+REPEATS = 5
 
 
 def timed(call, *arguments, **keywords):
@@ -108,38 +109,72 @@ def bayespy_mixture(y):
     return mu.get_moments()[0], inference.compute_lowerbound()
 
 
-def against_mixture_peers():
+def wishart_data(size, spread, width=8, count=4):
+    rng = np.random.default_rng(0)
+    centres = rng.normal(0, spread, (count, width))
+    roots = np.eye(width) + 0.3 * rng.normal(size=(count, width, width))
+    label = rng.choice(count, size, p=np.arange(2, count + 2) / np.arange(2, count + 2).sum())
+    return centres[label] + np.einsum("nij,nj->ni", roots[label], rng.normal(size=(size, width)))
+
+
+def wishart_mixture(y, count=4):
+    width = y.shape[1]
+    with pm.Model() as model:
+        w, mu = pm.Dirichlet("w", np.ones(count)), pm.Normal("mu", 0, 10, shape=(count, width))
+        tau = pm.Wishart("tau", width + 2, np.eye(width) / 2, shape=(count, width, width))
+        pm.Mixture("y", w, pm.MvNormal.dist(mu, tau=tau), observed=y)
+    return model
+
+
+def against_scikit_learn(title, write, y, count):
+    """Both take turns, and each gets the median of its times. Returns our fit and that time."""
     from sklearn.mixture import BayesianGaussianMixture
 
+    points, times = y.reshape(len(y), -1), []
+    peer = BayesianGaussianMixture(
+        n_components=count,
+        weight_concentration_prior_type="dirichlet_distribution",
+        weight_concentration_prior=1,
+        mean_precision_prior=0.01,
+        covariance_prior=2 * np.eye(points.shape[1]),
+        degrees_of_freedom_prior=2 if y.ndim == 1 else points.shape[1] + 2,
+        max_iter=5000,
+        random_state=0,
+    )
+    for _ in range(REPEATS):
+        fit, ours = timed(pmc.fit, "cavi", model=write(y), **QUIET)
+        times.append((ours, timed(peer.fit, points)[1]))
+    ours, theirs = np.median(times, axis=0)
+    gaps = np.abs(np.sort(peer.means_.ravel()) - np.sort(fit.marginal("mu").mean().ravel())).max()
+    print(f"{title}: CAVI {ours:.3f} s (first call {times[0][0]:.3f}), ELBO {fit.elbo[-1]:.2f}")
+    print(f"  scikit-learn {theirs:.3f} s (first {times[0][1]:.3f}; {theirs / ours:.1f}x), means within {gaps:.4f}")
+    return fit, ours
+
+
+def against_mixture_peers():
     for gap in (8.0, 4.0, 2.5):
         y = mixture_data(100_000, gap)
-        fit, ours = timed(pmc.fit, "cavi", model=mixture(y), **QUIET)
-        means = np.sort(fit.marginal("mu").mean())
-        print(f"100,000 points, means {gap} apart: CAVI {ours:.2f} s, ELBO {fit.elbo[-1]:.2f}")
+        fit, ours = against_scikit_learn(f"100,000 points, means {gap} apart", mixture, y, 3)
         (found, elbo), theirs = timed(bayespy_mixture, y)
-        gaps = np.abs(np.sort(found) - means).max()
+        gaps = np.abs(np.sort(found) - np.sort(fit.marginal("mu").mean())).max()
         print(f"  BayesPy {theirs:.2f} s ({theirs / ours:.1f}x), ELBO {elbo:.2f}, means within {gaps:.4f}")
-        peer = BayesianGaussianMixture(
-            n_components=3,
-            weight_concentration_prior_type="dirichlet_distribution",
-            weight_concentration_prior=1,
-            mean_precision_prior=0.01,
-            covariance_prior=[[2.0]],
-            degrees_of_freedom_prior=2,
-            max_iter=5000,
-            random_state=0,
-        )
-        _, theirs = timed(peer.fit, y[:, None])
-        gaps = np.abs(np.sort(peer.means_.ravel()) - means).max()
-        print(f"  scikit-learn {theirs:.2f} s ({theirs / ours:.1f}x), means within {gaps:.4f}")
+    for spread in (3.0, 0.7):
+        title = f"100,000 points in 8 dimensions, means with sd {spread}"
+        against_scikit_learn(title, wishart_mixture, wishart_data(100_000, spread), 4)
 
 
 def svi_against_cavi(size=10_000_000):
     model = mixture(mixture_data(size))
-    (svi, quick), (cavi, slow) = (timed(pmc.fit, method, model=model, **QUIET) for method in ("svi", "cavi"))
-    print(f"{size:,} points: SVI {quick:.2f} s, CAVI {slow:.2f} s, a share of {quick / slow:.2f}")
-    ours, best = svi.elbo[-1] / size, cavi.elbo[-1] / size
-    print(f"  ELBO per row {ours:.5f} (estimated) and {best:.5f}, a gap of {abs(ours / best - 1):.3%}")
+    cavi, slow = timed(pmc.fit, "cavi", model=model, **QUIET)
+    wanted = cavi.marginal("mu")
+    print(f"{size:,} points: CAVI {slow:.2f} s")
+    for tolerance in (None, 1e-5):
+        svi, quick = timed(pmc.fit, "svi", model=model, tolerance=tolerance, **QUIET)
+        error = np.max(np.abs(np.sort(svi.marginal("mu").mean()) - np.sort(wanted.mean()))) / wanted.std().min()
+        print(
+            f"  SVI with tolerance={tolerance}: {quick:.2f} s, a share of {quick / slow:.2f};"
+            f" ELBO within {abs(svi.elbo[-1] / cavi.elbo[-1] - 1):.3%}, means within {error:.3f} sds"
+        )
     tracemalloc.start()
     pmc.fit("svi", model=model, **QUIET)
     print(

@@ -66,9 +66,9 @@ def fit(
     max_iter : int
         The most steps to take.
     tolerance : float, optional
-        CAVI has converged when successive sweeps raise the ELBO by less than this; by default 1e-6, plus 1e-9 for
-        each row of a mixture or a logistic or Student-t likelihood. SVI stops early when noise costs the ELBO less than
-        this for each such row; by default 1e-5 if it was asked for by name and has over a million rows, else 0.
+        CAVI has converged when successive sweeps raise the ELBO by less than this; by default 1e-6. SVI trades accuracy
+        for time: it stops early when noise costs the ELBO less than this for each row of a mixture or a logistic or
+        Student-t likelihood; by default 0, which gives CAVI's answer.
         ADVI has converged when a refit on more draws moves no mean by this many sds and no sd by this fraction; by
         default 0.1.
     random_seed : int or numpy.random.Generator, optional
@@ -116,10 +116,10 @@ def fit(
     if size is not None:
         validate(graph := without_unit_scaling(graph))
     require_informed(graph)
-    attempts = [(method, tolerance)]
+    attempts = [method]
     if method == "auto":
         is_streamed = "batch_size" in options or most_rows(graph) >= VERY_MANY_ROWS
-        attempts = [("svi", tolerance or 0.0) if is_streamed else ("cavi", tolerance), ("advi", tolerance)]
+        attempts = ["svi" if is_streamed else "cavi", "advi"]
 
     columns = SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not progressbar) as progress:
@@ -128,7 +128,7 @@ def fit(
         def show(elbo: float) -> None:
             progress.update(task, description=f"{method}: ELBO {elbo:,.2f}")
 
-        for method, tolerance in attempts:
+        for method in attempts:
             own = {key: value for key, value in options.items() if key in ENGINES[method]}
             try:
                 family, elbo, converged = _run(method, graph, rng, show, max_iter=max_iter, tolerance=tolerance, **own)
@@ -145,7 +145,7 @@ def fit(
         warnings.warn(f"{message}, or use pmc.sample.", stacklevel=2)
     elif isinstance(family, MeanFieldFamily) and family.fitted.stray > 0.5:
         message = f"svi stopped early, so a mean may be up to about {family.fitted.stray:.1f} sds from the optimum"
-        warnings.warn(f"{message}. With tolerance=0 it finishes on all rows.", stacklevel=2)
+        warnings.warn(f"{message}. Without a tolerance it finishes on all rows.", stacklevel=2)
     elif tail_shape > _POOR_PARETO_K:
         message = f"{method} converged to a poor approximation (Pareto k {tail_shape:.2f}, above {_POOR_PARETO_K})"
         warnings.warn(f"{message}: its intervals may be too narrow. pmc.sample gives the posterior.", stacklevel=2)
@@ -154,6 +154,8 @@ def fit(
 
 def _check_arguments(method: str, options: dict[str, Any], max_iter: int, tolerance: float | None) -> None:
     methods = ("auto", "exact", *ENGINES)
+    if isinstance(method, BaseModel):
+        raise TypeError("the first argument of fit is the method; pass the model as model=")
     if method not in methods:
         raise ValueError(f"method must be one of {', '.join(methods)}, not {method!r}")
     for key, value in (options | {"max_iter": max_iter}).items():

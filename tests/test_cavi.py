@@ -36,6 +36,7 @@ def walk_with_seasons():
         lambda: pm.Categorical("y", pm.Dirichlet("x", [1, 2, 3]), observed=GROUP % 3),
         lambda: pm.Normal("y", 0, pm.HalfCauchy("x", 2), observed=Y[:5]),
         lambda: pm.Normal("y", 0, pm.Uniform("x", 0, 3), observed=Y[:5]),
+        lambda: pm.Laplace("y", 0, pm.HalfNormal("x"), observed=Y[:5] - 1),
         lambda: pm.Weibull("y", pm.LogNormal("x"), 4, observed=COUNTS + 0.5),
         lambda: pm.Normal("y", pm.TruncatedNormal("x", upper=0.0), 1, observed=Y[:5]),
     ],
@@ -258,3 +259,88 @@ def test_far_apart_clusters_get_their_own_means_in_few_or_many_dimensions(width)
         pm.Mixture("y", [0.5, 0.5], parts, observed=np.concatenate(clusters))
         means = pmc.fit("cavi", random_seed=1, progressbar=False).marginal("mu").mean()
     assert means[np.argsort(means[:, 0])] == pytest.approx(np.mean(clusters, axis=1), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("component", "y"),
+    [
+        (lambda x: pm.Laplace.dist(0, x), np.linspace(4, -2, 700)),
+        (lambda x: pm.Pareto.dist(x, 2), np.linspace(6, 0.5, 700)),
+        (lambda x: pm.LogNormal.dist(1, x), np.linspace(6, -1, 700)),
+        (lambda x: pm.InverseGamma.dist(3, x), np.append(np.linspace(6, 0.1, 700), 0)),
+    ],
+)
+def test_each_component_has_its_own_support_in_rows_that_the_check_does_not_read(component, y):
+    model = build(
+        lambda: pm.Mixture("y", [0.5, 0.5], [pm.Normal.dist(1, 2), component(pm.Gamma("x", 2, 1))], observed=y)
+    )
+    fit, truth = cavi(model), quadrature(model, -4, 4, 401)
+    assert truth.log_evidence - 1 < fit.elbo[-1] < truth.log_evidence
+    assert abs(fit.marginal("x").mean() - truth.mean["x"]) < 0.2 * truth.sd["x"]
+
+
+def test_a_categorical_component_ignores_values_beyond_its_categories():
+    with pm.Model() as model:
+        parts = [pm.Categorical.dist(pm.Dirichlet("p", np.ones(2))), pm.DiscreteUniform.dist(2, 5)]
+        pm.Mixture("y", [0.5, 0.5], parts, observed=[0, 1, 1, 2, 5])
+    assert cavi(model).marginal("p").mean() == pytest.approx([2 / 5, 3 / 5])
+
+
+def test_a_row_that_no_component_can_produce_is_refused():
+    y = np.append(np.linspace(0.1, 5, 700), -1)
+    model = build(lambda: pm.Mixture("y", [0.5, 0.5], pm.Exponential.dist(pm.Gamma("x", 2, 1, shape=2)), observed=y))
+    with pytest.raises(pmc.NotConjugateError, match="no component"):
+        cavi(model)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda: pm.Cauchy("y", pm.Normal("x", 0, 5), 0.05, observed=[-2, 2.1]),
+        lambda: pm.Normal("y", pm.Normal("x", 0, 2) ** 2, 1, observed=X[:, 0] + 4),
+    ],
+)
+def test_a_free_form_factor_resolves_narrow_humps(write):
+    model = build(write)
+    assert cavi(model).elbo[-1] == pytest.approx(quadrature(model, -8, 8, 4001).log_evidence, abs=2e-3)
+
+
+def test_a_spike_does_not_trap_a_latent_that_the_data_put_in_the_slab():
+    y = X[:5, 0] - X[:5, 0].mean() + 2
+    fit = cavi(build(lambda: pm.Normal("y", pm.NormalMixture("x", [0.5, 0.5], 0, [0.01, 3]), 1, observed=y)))
+    assert fit.marginal("x").mean() == pytest.approx(2 * 5 / (5 + 1 / 9), abs=0.01)
+
+
+def test_a_flat_prior_may_rest_on_rows_that_the_starts_do_not_sample():
+    x = np.column_stack([np.arange(60_000) >= 4, np.arange(60_000) < 4])
+    y = np.arange(60_000) % 2
+    fit = cavi(build(lambda: pm.Bernoulli("y", logit_p=x @ pm.Flat("b", shape=2), observed=y)))
+    assert fit.marginal("b").mean() == pytest.approx([0, 0], abs=1e-6)
+
+
+def test_many_rows_of_overlapping_components_are_fitted_to_the_end():
+    y = np.random.default_rng(0).normal(np.repeat([-0.5, 0.5], [90_000, 210_000]))
+    model = build(
+        lambda: pm.NormalMixture(
+            "y", pm.Dirichlet("w", np.ones(2)), pm.Normal("mu", [-1, 1]), tau=pm.Gamma("tau", 1, 1), observed=y
+        )
+    )
+    found, wanted = cavi(model, starts=1).marginal("mu"), cavi(model, starts=1, tolerance=1e-12).marginal("mu")
+    assert np.all(np.abs(found.mean() - wanted.mean()) < wanted.std() / 2)
+
+
+def test_pareto_k_of_many_groups_is_not_inflated_by_sampling_the_rows():
+    rng = np.random.default_rng(0)
+    group = np.arange(20_000) % 500
+    y = rng.standard_t(30, 20_000)
+    fit = cavi(build(lambda: pm.StudentT("y", 30, mu=pm.Normal("a", shape=500)[group], sigma=1, observed=y)))
+    a = fit.sample(400, chains=1, random_seed=1).posterior["a"].values[0]
+    joint = stats.t.logpdf(y - a[:, group], 30).sum(axis=1)
+    ratios = np.sort(joint + (stats.norm.logpdf(a) - fit.marginal("a").logpdf(a)).sum(axis=1))
+    hill = ratios[-60:].mean() - ratios[-61]
+    assert fit.pareto_k == pytest.approx(hill, abs=2.5 * hill * np.sqrt(2 / 60))
+
+
+def test_a_model_given_as_the_method_is_named():
+    with pytest.raises(TypeError, match="model="):
+        pmc.fit(build(correlated))

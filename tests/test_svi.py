@@ -95,18 +95,28 @@ def worst_error(found, wanted):
     return np.max(np.abs(found["mean"] - wanted["mean"]) / found["sd"])
 
 
-def test_large_data_takes_little_memory_and_says_how_far_it_may_be_off():
+def test_large_data_takes_little_memory_and_gives_the_fit_of_cavi_unless_told_to_stop_early():
     y = humps(3_000_000)
     model = build(lambda: mixture(y))
     cavi = pmc.fit("cavi", model=model, **QUIET)
     tracemalloc.start()
+    svi = pmc.fit("svi", model=model, **QUIET)
     with pytest.warns(UserWarning, match="svi stopped early") as caught:
-        svi = pmc.fit("svi", model=model, **QUIET)
+        early = pmc.fit("svi", model=model, tolerance=1e-5, **QUIET)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < y.nbytes / 3
-    assert svi.elbo[-1] == pytest.approx(cavi.elbo[-1], rel=1e-3)
-    assert stated_error(caught) / 10 < worst_error(svi, cavi) < stated_error(caught)
+    assert_same_fit(svi, cavi)
+    assert early.elbo[-1] == pytest.approx(cavi.elbo[-1], rel=1e-3)
+    assert stated_error(caught) / 10 < worst_error(early, cavi) < stated_error(caught)
+
+
+def test_the_last_passes_wait_for_a_slow_coefficient_of_a_few_rows():
+    rng, size = np.random.default_rng(3), 150_000
+    x = np.column_stack([np.ones(size), np.arange(size) % 15_000 == 7])
+    y = np.where(x[:, 1], False, rng.random(size) < 0.4)
+    model = build(lambda: pm.Bernoulli("y", logit_p=x @ pm.Normal("b", 0, 10, shape=2), observed=y))
+    assert_same_fit(pmc.fit("svi", model=model, **QUIET), pmc.fit("cavi", model=model, **QUIET))
 
 
 def test_the_stated_error_holds_where_components_overlap():

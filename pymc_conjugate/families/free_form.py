@@ -9,8 +9,11 @@ import numpy as np
 from pymc_conjugate.numerics import TINY
 
 # Nodes are a centre plus a scale times sinh(t): close together in the bulk, and reaching 33 scales into the tails.
-_STEPS, _SPACING = np.linspace(-4.2, 4.2, 129, retstep=True)
-_FINE_STEPS = np.linspace(-4.2, 4.2, 1025)
+_LAST_STEP = 4.2
+_INTERVALS, _FINE_INTERVALS, _MOST_INTERVALS = 128, 1024, 8192
+_MOST_NODES = 2_100_000
+# Every other node should hold half the mass. Narrow humps and edges break that, and call for more nodes.
+_UNEVEN, _UNRESOLVED = 0.005, 0.2
 _MOST_MOVES = 80
 _NEGLIGIBLE = 1e-4
 
@@ -47,9 +50,10 @@ class FreeForm:
     def __init__(self, reference: Reference, functions: Functions, start: np.ndarray, reach: float) -> None:
         self._reach = reach
         self._reference, self._functions = reference, functions
-        self._grid = self._place(start, np.ones(len(start)), _STEPS)
+        self._grid = self._place(start, np.ones(len(start)), _INTERVALS)
 
-    def _place(self, centre: np.ndarray, scale: np.ndarray, steps: np.ndarray) -> Grid:
+    def _place(self, centre: np.ndarray, scale: np.ndarray, intervals: int) -> Grid:
+        steps = np.linspace(-_LAST_STEP, _LAST_STEP, intervals + 1)
         points = centre + scale * np.sinh(steps)[:, None]
         values, log_density = self._reference(points)
         log_weights = log_density + np.log(scale * np.cosh(steps)[:, None] * (steps[1] - steps[0]))
@@ -67,20 +71,26 @@ class FreeForm:
             if not np.isfinite(sd).all():
                 break
             is_off = (np.abs(mean - grid.centre) > 2 * grid.scale) | (sd > 2 * grid.scale) | (2 * sd < grid.scale)
+            intervals = len(masses) - 1
             if not is_off.any():
-                if masses[np.abs(grid.points) > self._reach].sum() > _NEGLIGIBLE:
+                uneven = np.abs(masses[::2].sum(axis=0) - 0.5).max()
+                if uneven > _UNEVEN and intervals < _MOST_INTERVALS and 4 * masses.size < _MOST_NODES:
+                    grid = self._place(grid.centre, grid.scale, 4 * intervals)
+                    continue
+                if uneven > _UNRESOLVED or masses[np.abs(grid.points) > self._reach].sum() > _NEGLIGIBLE:
                     break
                 self._grid = grid
                 return np.einsum("fne,ne->fe", grid.functions, masses), float(log_normaliser.sum()), grid
             # Mass on a single node is only known to lie within the spacing there.
-            scale = np.maximum(sd, _SPACING * np.hypot(grid.scale, mean - grid.centre))
-            grid = self._place(np.where(is_off, mean, grid.centre), np.where(is_off, scale, grid.scale), _STEPS)
+            scale = np.maximum(sd, 2 * _LAST_STEP / intervals * np.hypot(grid.scale, mean - grid.centre))
+            grid = self._place(np.where(is_off, mean, grid.centre), np.where(is_off, scale, grid.scale), intervals)
         return np.full(coefficients.shape, np.nan), np.nan, grid
 
     def tabulate(self, coefficients: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
         """Increasing values and their masses, on a finer grid where there are few elements."""
         with np.errstate(all="ignore"):
-            fine = self._place(grid.centre, grid.scale, _FINE_STEPS if len(grid.centre) <= 2000 else _STEPS)
+            intervals = max(len(grid.points) - 1, _FINE_INTERVALS * (_FINE_INTERVALS * len(grid.centre) < _MOST_NODES))
+            fine = self._place(grid.centre, grid.scale, intervals)
             values, masses = np.nan_to_num(self._reference(fine.points)[0]), fine.masses(coefficients)[0]
         falls = values[0] > values[-1]
         return np.where(falls, values[::-1], values), np.where(falls, masses[::-1], masses)

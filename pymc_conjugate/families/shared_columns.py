@@ -11,9 +11,11 @@ import numpy as np
 import scipy
 
 from pymc_conjugate.families.row_forms import Factored, Form, Matrix, Picked, Squares
+from pymc_conjugate.numerics import slices
 
 # Past this many columns, their products take more memory and time than the forms would.
 _MOST_COLUMNS = 12
+_SMALL_PRODUCT = 750_000
 _MOST_PRODUCTS = _MOST_COLUMNS * (_MOST_COLUMNS + 1) // 2
 
 
@@ -31,7 +33,8 @@ class _Quadratics:
     """For each value, a quadratic in some columns whose multipliers are linear in the statistics. Column 0 is 1."""
 
     def __init__(self, values: int, width: int, terms: Sequence[_Term]) -> None:
-        terms = [_Term(0, *np.zeros((3, 0), dtype=np.intp), np.zeros(0)), *terms]
+        none = np.zeros(0, dtype=np.intp)
+        terms = [_Term(0, none, none, none, np.zeros(0)), *terms]
         value = np.repeat([term.value for term in terms], [len(term.ids) for term in terms])
         self.ids, left, right, self.coefficients = map(np.concatenate, zip(*(term[1:] for term in terms), strict=True))
         pairs, place = np.unique(np.maximum(left, right) * width + np.minimum(left, right), return_inverse=True)
@@ -76,7 +79,11 @@ class SharedColumns:
         own, batch = self._quadratics, statistics.shape[:-1]
         multipliers = (own.sums @ statistics[..., own.ids].T).reshape(*own.shape, *batch).swapaxes(1, -1)
         stacked = multipliers.reshape(own.shape[0] * math.prod(batch), own.shape[1])
-        return (stacked @ self._products).reshape(own.shape[0], *batch, -1)
+        found = np.empty((len(stacked), self.shape[1]))
+        # BLAS multiplies small matrices without first copying them.
+        for part in slices(self.shape[1], max(_SMALL_PRODUCT / max(stacked.size, 1), 1024)):
+            np.matmul(stacked, self._products[:, part], out=found[:, part])
+        return found.reshape(own.shape[0], *batch, -1)
 
     def add(self, weights: np.ndarray, totals: np.ndarray, scale: float) -> None:
         """Add the coefficients of the statistics, under weights as (value, row), to `totals`."""

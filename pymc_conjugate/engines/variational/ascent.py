@@ -1,18 +1,23 @@
 """Sweeps of coordinate updates, extrapolated wherever that raises the ELBO further."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.planning.variational.global_step import Globals
-from pymc_conjugate.planning.variational.local import Batch, Summand
-from pymc_conjugate.planning.variational.objective import Objective, chunks
+from pymc_conjugate.planning.variational.local import Summand
+from pymc_conjugate.planning.variational.objective import Objective
+
+LEVEL_GAIN = 1e-6
+"""A sweep that raises the ELBO by less counts as level. The gain is about its step in sds, squared, for any data."""
 
 _MEMORY = 6
 _LEAP_EVERY = 8
 _LONGEST_STRIDE = 16.0
+# A small gain counts twice if it is less than this share of the one before.
+_STEEP = 1e-4
 # A plain sweep cannot lower the ELBO, except through the error of a quadrature grid that has moved.
 _QUADRATURE_ERROR = 0.02
 
@@ -60,11 +65,6 @@ class Climb(NamedTuple):
     elbo: list[float]
     converged: bool
     stray: float = 0.0
-
-
-def all_rows(objective: Objective) -> Iterator[tuple[Batch, float]]:
-    """Every row, read afresh a chunk at a time."""
-    return ((local.batch(rows), 1.0) for local in objective.locals for rows in chunks(local.size))
 
 
 def update_globals(objective: Objective, point: Point) -> Globals:
@@ -122,15 +122,15 @@ def _is_level(small_gains: int, elbo: list[float]) -> bool:
 def climb(
     objective: Objective,
     batches: Callable[[], Batches],
-    point: Point,
+    start: Point | Sweep,
     *,
     max_iter: int,
-    tolerance: float,
-    on_step: Callable[[float], None],
+    tolerance: float = LEVEL_GAIN,
+    on_step: Callable[[float], None] = lambda _: None,
     is_hopeless: Callable[[list[float]], bool] = lambda _: False,
 ) -> Climb:
     """Sweep until several in a row gain less than `tolerance`. Sweeps that would lose are thrown away."""
-    last = require_finite(sweep(objective, batches(), point))
+    last = require_finite(start if isinstance(start, Sweep) else sweep(objective, batches(), start))
     elbo, history, level, wait, failures = [last.elbo], list[tuple[Point, Point]](), 0, 0, 0
     anchor, stride = None, 1.0
     on_step(last.elbo)
@@ -147,7 +147,8 @@ def climb(
             continue
         failures *= is_plain
         history = [*history[1 - _MEMORY :], (point, found.point)]
-        level = level + 1 if gain < tolerance + found.noise else 0
+        is_steep = len(elbo) > 1 and gain < _STEEP * (elbo[-1] - elbo[-2])
+        level = level + 1 + is_steep if gain < tolerance + found.noise else 0
         if len(elbo) % _LEAP_EVERY == 0:
             leap = _leap(objective, batches, anchor, found.point, stride) if anchor else found
             anchor = found.point

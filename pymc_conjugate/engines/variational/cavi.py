@@ -4,18 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pymc_conjugate.engines.variational.ascent import Climb, all_rows, climb
+from pymc_conjugate.engines.variational.ascent import LEVEL_GAIN, Climb, climb
 from pymc_conjugate.engines.variational.mean_field import MeanField
+from pymc_conjugate.engines.variational.rows import all_rows
 from pymc_conjugate.engines.variational.starts import STARTS, best_start
 from pymc_conjugate.engines.variational.verification import verify
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.planning.variational.objective import Objective
 from pymc_conjugate.planning.variational.unobserved import left_out, with_missing_apart
-
-
-def level_gain(objective: Objective) -> float:
-    """The gain in the ELBO below which a sweep counts as level."""
-    return 1e-6 + 1e-9 * objective.local_rows
 
 
 def fit_mean_field(
@@ -47,7 +43,7 @@ def fit_cavi(
 
     def run(objective: Objective) -> Climb:
         point = best_start(objective, rng, starts, on_step)
-        batches, gain = list(all_rows(objective)), tolerance or level_gain(objective)
+        batches, gain = list(all_rows(objective)), tolerance or LEVEL_GAIN
         return climb(objective, lambda: batches, point, max_iter=max_iter, tolerance=gain, on_step=on_step)
 
     return fit_mean_field(graph, rng, factorised, run)

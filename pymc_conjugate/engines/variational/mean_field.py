@@ -6,14 +6,14 @@ from functools import cached_property
 import numpy as np
 
 from pymc_conjugate.engines.variational.ascent import Sweep
-from pymc_conjugate.engines.variational.starts import sample_rows
+from pymc_conjugate.engines.variational.rows import chunks, sample_rows
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.numerics import State, select, slices
 from pymc_conjugate.planning.variational.global_step import Globals
 from pymc_conjugate.planning.variational.labels import LabelBatch
 from pymc_conjugate.planning.variational.local import Local
-from pymc_conjugate.planning.variational.objective import Objective, chunks
+from pymc_conjugate.planning.variational.objective import CHUNK_ROWS, Objective
 from pymc_conjugate.planning.variational.unobserved import draw_left_out
 
 _SLACK_ROWS = 1024
@@ -35,6 +35,11 @@ def draw_globals(
     for name, part in q.marginals.items():
         state[name] = part.distribution.draw(rng, (size, *objective.graph.shape(name)))
     return state, coordinates, log_density
+
+
+def _slack_rows(objective: Objective, local: Local) -> int:
+    """A row of a regression may read few of its unknowns. With too few rows for each, noise would pass for a tail."""
+    return _SLACK_ROWS if local.label else max(_SLACK_ROWS, min(20 * objective.global_size, CHUNK_ROWS))
 
 
 class MeanField:
@@ -106,16 +111,21 @@ class MeanField:
         the rows, and a sample of those is enough.
         """
         objective = self.objective
-        chosen = [(local, sample_rows(local.size, _SLACK_ROWS, rng)) for local in objective.locals if local.size]
+        chosen = [
+            (local, sample_rows(local.size, _slack_rows(objective, local), rng))
+            for local in objective.locals
+            if local.size
+        ]
         batches = [(local.batch(rows), local.size / len(rows)) for local, rows in chosen]
         statistics, step = self.statistics(), objective.step
         slacks = [(batch.slack(statistics), scale) for batch, scale in batches]
         totals = objective.padded(objective.fixed) + objective.padded(self.last.totals)
-        work = step.work + _SLACK_WORK * sum(len(rows) for _, rows in chosen)
+        count = sum(len(rows) for _, rows in chosen)
+        work = step.work + _SLACK_WORK * count
         size = min(size, max(int(_WEIGHT_WORK / work), _FEWEST_WEIGHTS))
         state, coordinates, log_gaussian = draw_globals(self.objective, self.q, size, rng)
         found = self.last.elbo - self.q.own - log_gaussian
-        for part in slices(size, _CACHE_ELEMENTS / (step.work / 3 + 3 * _SLACK_ROWS * len(slacks))):
+        for part in slices(size, _CACHE_ELEMENTS / (step.work / 3 + 3 * count)):
             points, moments = step.at(coordinates[:, part], select(state, part))
             found[part] += (points - statistics) @ totals + sum(scale * slack(points) for slack, scale in slacks)
             for name, fitted in self.q.marginals.items():

@@ -1,21 +1,23 @@
 """Finds where to start: from several guesses at a mixture's labels, tried on a sample of the rows."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import scipy
 
-from pymc_conjugate.engines.variational.ascent import Climb, Point, climb, update_globals
+from pymc_conjugate.engines.variational.ascent import Climb, Point, climb, sweep, update_globals
+from pymc_conjugate.engines.variational.rows import pilot_rows, sample_rows
 from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.families.clusters import k_means
 from pymc_conjugate.numerics import EPSILON
 from pymc_conjugate.planning.variational.labels import LabelBatch
 from pymc_conjugate.planning.variational.local import Batch, Local
 from pymc_conjugate.planning.variational.objective import Objective
 
 STARTS = 8
-_PILOT_ROWS = 4096
-_PILOT_ROWS_PER_UNKNOWN = 20
+_SEED_TRIES = 4
 # Terms this many times the size of a row's log density have cancelled too many digits.
 _MOST_CANCELLATION = 1e5
 
@@ -27,20 +29,8 @@ class _Sample(NamedTuple):
     scale: float
 
 
-def pilot_rows(objective: Objective) -> int:
-    """How many rows of each local variable the starts are tried on."""
-    return max(_PILOT_ROWS, _PILOT_ROWS_PER_UNKNOWN * objective.global_size)
-
-
-def sample_rows(size: int, count: int, rng: np.random.Generator) -> np.ndarray:
-    """`count` of `size` rows, or all; one from each of equal runs, which needs no memory for the others."""
-    if count >= size:
-        return np.arange(size)
-    return np.minimum((np.arange(count) + rng.random(count)) * (size / count), size - 1).astype(np.intp)
-
-
-def _pilot(objective: Objective, rng: np.random.Generator) -> list[_Sample]:
-    chosen = [(local, sample_rows(local.size, pilot_rows(objective), rng)) for local in objective.locals]
+def _pilot(objective: Objective, count: int, rng: np.random.Generator) -> list[_Sample]:
+    chosen = [(local, sample_rows(local.size, count, rng)) for local in objective.locals]
     return [_Sample(local, rows, local.batch(rows), local.size / len(rows)) for local, rows in chosen if len(rows)]
 
 
@@ -57,7 +47,19 @@ def _point(objective: Objective, pilot: list[_Sample], guesses: dict[str, np.nda
 def best_start(objective: Objective, rng: np.random.Generator, starts: int, on_step: Callable[[float], None]) -> Point:
     """Reduce the rows that can be, and return the point to go on from."""
     objective.reduce()
-    pilot = _pilot(objective, rng)
+    count = pilot_rows(objective)
+    while count < objective.longest_local:
+        # A sample may lack the few rows that inform an element with a flat prior.
+        with suppress(NotConjugateError):
+            return _best_on_sample(objective, count, rng, starts, on_step)
+        count *= 8
+    return _best_on_sample(objective, count, rng, starts, on_step)
+
+
+def _best_on_sample(
+    objective: Objective, count: int, rng: np.random.Generator, starts: int, on_step: Callable[[float], None]
+) -> Point:
+    pilot = _pilot(objective, count, rng)
     point = _point(objective, pilot, {})
     q = update_globals(objective, point)
     is_accurate = (
@@ -65,7 +67,7 @@ def best_start(objective: Objective, rng: np.random.Generator, starts: int, on_s
     )
     if not is_accurate and np.isfinite(q.gaussian.mean).all():
         objective.recentre(q.gaussian.mean)
-        pilot = _pilot(objective, rng)
+        pilot = _pilot(objective, count, rng)
         point = _point(objective, pilot, {})
     is_whole = all(sample.scale == 1 for sample in pilot)
     has_labels = any(sample.local.label for sample in pilot)
@@ -82,12 +84,14 @@ def best_start(objective: Objective, rng: np.random.Generator, starts: int, on_s
     def is_hopeless(elbo: list[float]) -> bool:
         return goal[0] and len(elbo) > 3 and elbo[-1] + patience * (elbo[-1] - elbo[-4]) / 3 < goal[1]
 
-    for point in points:
+    # The most promising goes first, so that the others can be given up early.
+    firsts = [(point, sweep(objective, batches, point)) for point in points]
+    for point, first in sorted(firsts, key=lambda pair: -np.nan_to_num(pair[1].elbo, nan=-np.inf)):
         try:
             found = climb(
                 objective,
                 lambda: batches,
-                point,
+                first,
                 max_iter=sweeps,
                 tolerance=tolerance * objective.rows,
                 on_step=on_step,
@@ -122,10 +126,14 @@ def _guesses(
         guess, key = {}, []
         for (local, rows, batch, _), count in labelled:
             if number % 3 < 2 and (values := data[local.name]) is not None and isinstance(batch, LabelBatch):
-                members = _clusters(values, count, rng)
+                # The best of several seeds usually finds the clusters; single ones vary more.
+                members = k_means(values, count, rng, tries=1 if number % 3 else _SEED_TRIES)
                 key.append(np.round(members.mean(axis=1) * 100).tobytes())
                 members = members if objective.ordered else _matched(members, batch.log_odds(priors))
                 guess[local.name] = (members + 1e-3 / len(rows)) / (1 + 1e-3 * count / len(rows))
+            elif number < count and _has_known_centres(objective, local):
+                key.append(bytes([number % 256]))
+                guess[local.name] = np.eye(count)[:, [number]].repeat(len(rows), axis=1)
             else:
                 key.append(bytes([number % 256]))
                 guess[local.name] = _seeded(len(rows), count, 2 + 2 * objective.global_size // count, rng)
@@ -134,6 +142,15 @@ def _guesses(
             yield guess
     if starts > 2:
         yield {}
+
+
+def _has_known_centres(objective: Objective, local: Local) -> bool:
+    """Whether the labels choose among priors that lie at fixed places, as a spike and a slab do.
+
+    Any share of the spike pins the latent there for good, so each component needs a start to itself.
+    """
+    mask, parts = objective.graph.expressions.mask, local.label.components if local.label else ()
+    return any(mask(part.factor.value) and not mask(part.factor.params.get("mu")) for part in parts)
 
 
 def _observations(objective: Objective, sample: _Sample) -> np.ndarray | None:
@@ -150,25 +167,9 @@ def _observations(objective: Objective, sample: _Sample) -> np.ndarray | None:
             found.append(sums / np.maximum(counts, 1))
     if not found:
         return None
-    values = np.concatenate(found, dtype=float)
+    values = np.ascontiguousarray(np.concatenate(found), dtype=float)
     spread = values.std(axis=1, keepdims=True)
     return (values - values.mean(axis=1, keepdims=True)) / np.where(spread > 0, spread, 1.0)
-
-
-def _clusters(values: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Memberships as (cluster, label) after k-means++ and a few of Lloyd's steps, in order of the first number."""
-    nearest, centres = np.full(values.shape[1], np.inf), np.empty((count, len(values)))
-    for k in range(count):
-        odds = np.cumsum(nearest + 1e-12) if k else np.arange(1.0, len(nearest) + 1)
-        centres[k] = values[:, np.searchsorted(odds, rng.random() * odds[-1])]
-        nearest = np.minimum(nearest, np.square(values - centres[k, :, None]).sum(axis=0))
-    for _ in range(8):
-        closeness = centres @ values - np.square(centres).sum(axis=1, keepdims=True) / 2
-        members = (closeness == closeness.max(axis=0)).astype(float)
-        members /= members.sum(axis=0)
-        sizes = members.sum(axis=1, keepdims=True)
-        centres = np.where(sizes > 0, members @ values.T / np.maximum(sizes, 1e-9), centres)
-    return members[np.argsort(centres[:, 0])]
 
 
 def _matched(members: np.ndarray, log_odds: np.ndarray) -> np.ndarray:

@@ -3,27 +3,28 @@
 The natural gradient of the ELBO points from the present coefficients of the statistics to those that a minibatch,
 scaled up to the whole data, would give. So a step is a running average, and its size is the batch's share of the rows
 that the average holds. When a gradient points back against the last step, noise has overtaken progress and the batch
-grows. Once it would be half the data, whole passes finish the fit, still a chunk at a time.
+grows. Once it is large, a few whole passes finish the fit, still a chunk at a time.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 
-from pymc_conjugate.engines.variational.ascent import Climb, Point, all_rows, climb, require_finite, sweep
-from pymc_conjugate.engines.variational.cavi import fit_mean_field, level_gain
+from pymc_conjugate.engines.variational.ascent import Climb, Point, require_finite, sweep
+from pymc_conjugate.engines.variational.cavi import fit_mean_field
 from pymc_conjugate.engines.variational.mean_field import MeanField
-from pymc_conjugate.engines.variational.minibatches import average_of_refits, minibatch
-from pymc_conjugate.engines.variational.starts import STARTS, best_start, pilot_rows
+from pymc_conjugate.engines.variational.refits import average_of_refits, finish
+from pymc_conjugate.engines.variational.rows import minibatch, pilot_rows
+from pymc_conjugate.engines.variational.starts import STARTS, best_start
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.planning.variational.objective import Objective
 
 BATCH_SIZE = 2048
 _GROWTH = 1.25
-# Up to this many rows, finishing with whole passes is quick, and so is done unless a tolerance is given.
-# It is also about how many must be read to estimate the ELBO to a thousandth for each row.
-_FEW_ROWS = 1_000_000
-_LOSS_PER_ROW = 1e-5
+# From this size, whole passes gain more than batches would.
+_LARGE_BATCH = 8192
+# About how many rows an early stop must read to estimate the ELBO to a thousandth for each row.
+_ENOUGH_ROWS = 1_000_000
 _AVERAGED_STEPS = 3
 # Refits take over once the loss is within this factor of what is allowed.
 _NEAR = 10
@@ -42,14 +43,13 @@ def fit_svi(
 ) -> tuple[MeanField, np.ndarray, bool]:
     """Return the fitted family, the ELBO after each step, and whether the fit converged.
 
-    It stops early once noise costs the ELBO less than `tolerance` for each row. The ELBO of a step on a minibatch is
-    estimated from all rows read so far.
+    With a `tolerance`, it stops once noise costs the ELBO less than that for each row. The ELBO of a step on a
+    minibatch is estimated from all rows read so far.
     """
 
     def run(objective: Objective) -> Climb:
         point = best_start(objective, rng, starts, on_step)
-        size = max((local.size for local in objective.locals), default=0)
-        allowed = (_LOSS_PER_ROW * (size > _FEW_ROWS) if tolerance is None else tolerance) * objective.local_rows
+        size, allowed = objective.longest_local, (tolerance or 0.0) * objective.local_rows
         count, held = float(batch_size), float(pilot_rows(objective))
         elbo, losses, read, previous = list[float](), list[float](), 0.0, None
         while 2 * count < size and held < size:
@@ -70,14 +70,15 @@ def fit_svi(
                 return Climb(last._replace(elbo=elbo[-1]), elbo, False)
             if rate == 0.5 and loss < _NEAR * allowed:
                 # At this rate the average is as steady as three batches, and the loss falls as one over the rows.
-                rows = max(3 * count * loss / allowed, min(size / 2, _FEW_ROWS))
+                rows = max(3 * count * loss / allowed, min(size / 2, _ENOUGH_ROWS))
                 if rows < size and (found := average_of_refits(objective, point, rows, rng)):
                     return found._replace(elbo=elbo + found.elbo)
                 break
+            if rate == 0.5 and count > _LARGE_BATCH and not allowed:
+                break
             previous = last.q.statistics, rate * gradient, rate
             point = Point(objective.padded(point.totals) + rate * gradient, last.q.moments)
-        left, gain = max_iter - len(elbo), level_gain(objective)
-        finish = climb(objective, lambda: all_rows(objective), point, max_iter=left, tolerance=gain, on_step=on_step)
-        return finish._replace(elbo=elbo + finish.elbo)
+        found = finish(objective, point, rng, max_iter - len(elbo), on_step)
+        return found._replace(elbo=elbo + found.elbo)
 
     return fit_mean_field(graph, rng, factorised, run)

@@ -34,6 +34,8 @@ def verify(fitted: MeanField, rng: np.random.Generator) -> None:
     objective, last = fitted.objective, fitted.last
     if last.noise > MOST_NOISE + 1e-13 * abs(last.elbo):
         raise NotConjugateError("rounding spoils the coordinate updates, as it does when columns are collinear")
+    if max(last.totals[0], last.elbo) < IMPOSSIBLE / 2:
+        raise NotConjugateError("the data have a row that no component of its mixture can produce")
     state, coordinates, _ = draw_globals(objective, last.q, 2, rng)
     batches = [local.batch(np.arange(min(local.size, _CHECKED_ROWS))) for local in objective.locals]
     points, _ = objective.step.at(coordinates, state)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from pymc_conjugate.families.clusters import distances_to_seeds
 from pymc_conjugate.graph.density import joint_density
 from pymc_conjugate.graph.mixtures import Label, LabelOdds
 from pymc_conjugate.graph.model import ModelGraph
@@ -53,19 +54,10 @@ class LabelBlock:
                 data = data / np.maximum(data.std(axis=0), 1e-300)
                 for chain in range(chains):
                     if chain % 4 != 2:
-                        preference[chain] = -1e3 * _distances(data, count, rng)[:: -1 if chain % 8 == 7 else 1]
+                        distances = distances_to_seeds(data.T, count, rng, farthest=9.0 * data.shape[1])
+                        preference[chain] = -1e3 * distances[:: -1 if chain % 8 == 7 else 1]
         drawn = draw_category(np.where(odds > -np.inf, preference, -np.inf), rng)
         return {self.label.name: drawn.reshape(chains, *self.shape)}
-
-
-def _distances(data: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """The squared distances of the rows to some that lie well apart, in order of their first column."""
-    centres, found, chances = [], [], np.ones(len(data))
-    for _ in range(count):
-        centres.append(data[rng.choice(len(data), p=chances / chances.sum())])
-        found.append(np.square(data - centres[-1]).sum(axis=1))
-        chances = np.minimum(np.min(found, axis=0), 9 * data.shape[1]) + 1e-12
-    return np.array(found)[np.argsort(np.array(centres)[:, 0])]
 
 
 class LabelConditional:

@@ -18,6 +18,8 @@ from pymc_conjugate.planning.variational.statistics import Statistics
 
 # Elements of one latent that multiply each other must be updated one at a time.
 _MOST_COUPLED = 256
+# One matrix up to this size goes to LAPACK whole sooner than its zeros can be stepped around.
+_MOST_DENSE = 64
 _SMALL_SCALE = 1e-3
 
 
@@ -70,6 +72,18 @@ class Globals:
         """The rounding error to expect in the ELBO."""
         return EPSILON * float(np.abs(totals[1:] * self.statistics[1:]).sum())
 
+    def distances(self, other: "Globals") -> np.ndarray:
+        """About how many of its sds each element is from where the same step's `other` factors have it."""
+        size = len(self.gaussian.mean) - 1
+        variance, other_variance = self.gaussian.covariance[:size], other.gaussian.covariance[:size]
+        shift = self.gaussian.mean[:size] - other.gaussian.mean[:size]
+        # Each is the sum of the two Kullback-Leibler divergences.
+        squares = [shift**2 / variance + np.log(variance / other_variance) ** 2 / 2]
+        for name, part in self.marginals.items():
+            coefficients, moments, _, _ = other.marginals[name]
+            squares.append(((part.coefficients - coefficients) * (part.moments - moments)).sum(axis=0))
+        return np.sqrt(np.abs(np.concatenate(squares)))
+
 
 class _Turn(NamedTuple):
     """The products that hold a moment of one latent, each with that moment and the others."""
@@ -88,7 +102,8 @@ class GlobalStep:
     def __init__(self, statistics: Statistics, basis: Basis, supports: Mapping[str, Support], factorised: bool) -> None:
         self.count, self._basis, self._factorised = len(statistics), basis, factorised
         self._products = products = statistics.products()
-        size, (coupled_i, coupled_j), diagonal = basis.size, basis.coupled(), np.arange(basis.size)
+        size, diagonal = basis.size, np.arange(basis.size)
+        coupled_i, coupled_j = np.tril_indices(size) if size <= _MOST_DENSE else basis.coupled()
         i, j = np.concatenate([products.i, coupled_i, diagonal]), np.concatenate([products.j, coupled_j, diagonal])
         keys, entry = compact((i - j) * size + j)
         self.i, self.j, self._entry = keys // size + keys % size, keys % size, entry[: len(products.i)]

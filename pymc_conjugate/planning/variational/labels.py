@@ -13,12 +13,14 @@ from pymc_conjugate.families.shared_columns import SharedColumns, shared_quadrat
 from pymc_conjugate.graph.links import chosen_probability
 from pymc_conjugate.graph.mixtures import Component, Label
 from pymc_conjugate.graph.model import ModelGraph
-from pymc_conjugate.numerics import TINY, logsumexp, ramps
+from pymc_conjugate.numerics import logsumexp, ramps
 from pymc_conjugate.planning.variational.local import Local, add_forms
 from pymc_conjugate.planning.variational.sites import Site, Sites
 
 # Rows of one label up to this many get forms of their own, which are dense; more share sparse ones.
 _MOST_SEPARATE = 16
+# Smaller odds count for nothing, and take ten times as long once they underflow.
+_LEAST_LOG_ODDS = -300.0
 _CORE_AXES = {"Normal": {"mu": 0, "sigma": 0}, "MvNormal": {"mu": 1, "cov": 2}}
 
 
@@ -26,7 +28,7 @@ def _exponentiate(odds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Turn log odds into odds in place. Returns their sums, and the log normaliser of all labels together."""
     top = odds.max(axis=0)
     odds -= top
-    sums = np.exp(odds, out=odds).sum(axis=0)
+    sums = np.exp(np.maximum(odds, _LEAST_LOG_ODDS, out=odds), out=odds).sum(axis=0)
     return sums, top.sum(axis=-1) + np.log(sums).sum(axis=-1)
 
 
@@ -66,7 +68,7 @@ class LabelBatch:
 
     def slack(self, statistics: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         responsibilities, _ = self.responsibilities(statistics)
-        entropy = -np.vdot(responsibilities, np.log(np.maximum(responsibilities, TINY)))
+        entropy = -np.vdot(responsibilities, np.log(responsibilities))
 
         def at(points: np.ndarray) -> np.ndarray:
             odds = self.log_odds(points)
@@ -135,7 +137,7 @@ def _from_first_label(
     tables = {var: np.reshape(graph.expressions.value(var), (size, -1)) for _, var, _ in members if var is not None}
     forms = [(member.value, tables.get(member.data), form) for member in members for form in member.forms(first)]
     read = shared_quadratics(label.count, forms)
-    return read and (lambda labels: LabelBatch(read(labels)))
+    return None if read is None else lambda labels: LabelBatch(read(labels))
 
 
 def _is_in_runs(owner: np.ndarray, size: int) -> bool:

@@ -1,6 +1,5 @@
 """A model's ELBO, taken apart into statistics that the data fix and those that local variables weight."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +15,7 @@ from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.monomials import Monomials
 from pymc_conjugate.graph.residuals import GAUSSIAN_PRIORS, zero_sum_axes
 from pymc_conjugate.graph.topics import as_mixtures
-from pymc_conjugate.numerics import State, slices
+from pymc_conjugate.numerics import State
 from pymc_conjugate.planning import reasons
 from pymc_conjugate.planning.basis import Basis
 from pymc_conjugate.planning.gaussian_sets import GaussianSets
@@ -48,11 +47,6 @@ def _is_in_shape(graph: ModelGraph, factor: Factor) -> bool:
     return bool(
         graph.expressions.mask(*(var for key, var in factor.params.items() if key != RATE_CHILDREN[factor.kind].slot))
     )
-
-
-def chunks(size: int) -> Iterator[np.ndarray]:
-    """Consecutive rows that cover `size`."""
-    return (np.arange(part.start, part.stop) for part in slices(size, CHUNK_ROWS))
 
 
 class Objective:
@@ -138,6 +132,11 @@ class Objective:
     def local_rows(self) -> int:
         """How many elements the local variables have."""
         return sum(local.size for local in self.locals)
+
+    @property
+    def longest_local(self) -> int:
+        """How many elements the largest local variable has."""
+        return max((local.size for local in self.locals), default=0)
 
     @property
     def rows(self) -> int:
