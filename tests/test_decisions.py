@@ -75,6 +75,13 @@ def test_losses_under_heavy_tails(powers, is_student):
             assert float(found[arm]) == pytest.approx(wanted, rel=2e-3 if is_student and powers[0] < 1.1 else 1e-5)
 
 
+def test_two_arms_that_share_a_vague_part():
+    posterior = pmc.solve(build(lambda: pm.Deterministic("x", pm.Normal("m", 0, 1e9) + pm.Normal("a", [0, 1]))))
+    gap = stats.norm(1, 2**0.5)
+    assert posterior.prob_best("x").to_numpy() == pytest.approx([gap.cdf(0), gap.sf(0)])
+    assert posterior.expected_loss("x").to_numpy() == pytest.approx([gap.expect(lb=0), -gap.expect(ub=0)])
+
+
 def test_tiny_shapes():
     # Near 0, these are x ** a for uniform x, so the first wins a / (a + b) of the time.
     posterior = pmc.solve(build(lambda: pm.Beta("x", [0.001, 0.003], 1)))

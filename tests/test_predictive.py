@@ -112,7 +112,9 @@ def test_gaussian_predictive_at_new_data(case):
     before, after = (pmc.solve(build(lambda n=n: JOINT[case](np.arange(n)))) for n in (6, 7))
     predictive = before.predictive("y", {"X": X[5:]})
     rows = Y[5:] if predictive.mean().ndim == 2 else Y[5:, 0]
-    assert predictive.logpdf(rows)[1] == pytest.approx(after._solution.route.log_evidence - before._solution.route.log_evidence)
+    assert predictive.logpdf(rows)[1] == pytest.approx(
+        after._solution.route.log_evidence - before._solution.route.log_evidence
+    )
     draws = predictive.rvs((20000, 2), random_state=1)
     assert (draws.mean(axis=0) - predictive.mean()) / predictive.std() == pytest.approx(0 * rows, abs=0.03)
     assert draws.std(axis=0) == pytest.approx(predictive.std(), rel=0.04)
@@ -146,6 +148,13 @@ def test_rows_of_different_latents():
 def test_missing_values_keep_the_users_name():
     model = build(lambda: pm.Poisson("y", pm.Gamma("x", 1, 1) * pm.Data("t", [1.0, 2, 3]), observed=[1, np.nan, 4]))
     assert pmc.solve(model).predictive("y", {"t": [10.0, 0]}).mean() == pytest.approx([12, 0])
+
+
+def test_a_small_exposure_after_a_vast_one_keeps_its_digits():
+    model = build(lambda: pm.Poisson("y", pm.Gamma("x", 1, 1) * pm.Data("t", [1e12]), observed=[10**9]))
+    exposures = np.array([1, 1e-3, 1e-8])
+    predictive = pmc.solve(model).predictive("y", {"t": exposures})
+    assert predictive.pmf(1) == pytest.approx(stats.poisson(1e-3 * exposures).pmf(1), rel=1e-7, abs=0)
 
 
 @pytest.mark.parametrize(

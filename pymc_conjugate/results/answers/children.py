@@ -14,6 +14,7 @@ from pymc_conjugate.families.gamma import RATE_CHILDREN
 from pymc_conjugate.families.messages import Child
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.new_data import with_trials
+from pymc_conjugate.numerics import EPSILON
 from pymc_conjugate.planning.scalar_links import link_child
 from pymc_conjugate.results.distributions.elementwise import (
     BetaNegativeBinomial,
@@ -27,6 +28,14 @@ from pymc_conjugate.results.distributions.known import shaped
 from pymc_conjugate.results.distributions.vectors import DirichletMultinomial, student_vectors
 
 
+def _poisson(a: np.ndarray, b: np.ndarray) -> Any:
+    """A large `b` loses its digits in SciPy's `p`, so `n` is set to keep the mean. With no exposure, `b` is infinite."""
+    is_exposed = np.isfinite(b)
+    b = np.where(is_exposed, b, 1.0)
+    p = np.minimum(b / (1 + b), 1 - EPSILON)
+    return scipy.stats.nbinom(a / b * p / (1 - p), np.where(is_exposed, p, 1.0))
+
+
 def _negative_binomial(a: np.ndarray, b: np.ndarray, n: np.ndarray) -> Any:
     return BetaNegativeBinomial(n, a, b) if np.any(n % 1) else scipy.stats.betanbinom(n, a, b)
 
@@ -37,7 +46,7 @@ PREDICTIVES: dict[str, Callable[..., Any]] = {
     "Binomial": lambda a, b, n: scipy.stats.betabinom(n, a, b),
     "NegativeBinomial": _negative_binomial,
     "Geometric": lambda a, b: scipy.stats.betanbinom(1, a, b, loc=1),
-    "Poisson": lambda a, b: scipy.stats.nbinom(a, 1 / (1 + 1 / b)),
+    "Poisson": _poisson,
     "Exponential": lambda a, b: scipy.stats.lomax(a, scale=b),
     "Gamma": lambda a, b, alpha: scipy.stats.betaprime(alpha, a, scale=b),
     "InverseGamma": lambda a, b, alpha: scipy.stats.betaprime(a, alpha, scale=1 / b),

@@ -81,22 +81,25 @@ def _gaussian(
     graph: ModelGraph, answers: ExactAnswers, name: str, var: Any, axis: int, shape: tuple[int, int]
 ) -> Pair | None:
     """For independent Normal or Student-t arms, and for any two Normal ones."""
+
+    def forms_of(rows: Any) -> LinearForms:
+        return LinearForms(name, graph, answers.parts, rows, graph.expressions.shape(rows))
+
     last = var.transpose(*(other for other in range(var.type.ndim) if other != axis), axis)
     try:
-        forms = LinearForms(name, graph, answers.parts, last, graph.expressions.shape(last))
+        forms = forms_of(last)
     except NotConjugateError:
         return None
     marginal, arms = forms.elementwise(), shape[1]
     params = [np.reshape(x, shape) for x in marginal.args]
     if not np.all(params[-1] > 1e-13 * np.abs(params[-2]) + 1e-150):
         return None
-    is_normal = marginal.dist.name == "norm"
+    is_normal, normal = marginal.dist.name == "norm", scipy.stats.norm
     if is_normal and arms == 2:
-        cov, gap = forms.covariances(2), params[0] - params[0][:, ::-1]
-        spread = np.sqrt(np.maximum(cov[:, 0, 0] + cov[:, 1, 1] - 2 * cov[:, 0, 1], 1e-300))[:, None]
-        return scipy.stats.norm.cdf(gap / spread), (
-            spread * scipy.stats.norm.pdf(gap / spread) - gap * scipy.stats.norm.sf(gap / spread)
-        )
+        # A vague part that both share cancels exactly in their difference, but not in their covariances.
+        gap, spread = (np.reshape(x, shape) for x in forms_of(last - last[..., ::-1]).elementwise().args)
+        spread = np.maximum(spread, 1e-100)
+        return normal.cdf(gap / spread), spread * normal.pdf(gap / spread) - gap * normal.sf(gap / spread)
     if not forms.are_independent(arms) or not (is_normal or np.isfinite(params[0]).all()):
         return None
     return by_quadrature(marginal.dist.name, params)
