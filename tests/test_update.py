@@ -138,6 +138,37 @@ def test_long_batches_and_observed_names():
     assert "observed_data" not in start.update(frame).sample(5)
 
 
+def test_rows_of_a_frame_and_structured_arrays():
+    def write(g, y):
+        pm.Normal("y", pm.Normal("a", shape=3)[pm.Data("g", g)], observed=y)
+
+    frame = pd.DataFrame({"g": DATA["g"][:9], "y": DATA["y"][:9]})
+    start = pmc.solve(build(lambda: write(DATA["g"][:0], [])))
+    wanted = pmc.solve(build(lambda: write(DATA["g"][:9], DATA["y"][:9])))
+    assert_same(start.update(frame.iloc[0]).update(row for _, row in frame[1:].iterrows()), wanted)
+    assert_same(start.update(frame.to_records(index=False)), wanted)
+    assert wanted.predictive("y", frame.iloc[4]).mean() == pytest.approx(wanted.predictive("y").mean()[4])
+
+
+def test_mistakes_are_named(tmp_path):
+    model = build(lambda: pm.Bernoulli("y", pm.Beta("p", 1, 1, shape=2)[pm.Data("g", np.zeros(0, int))], observed=[]))
+    posterior, plan = pmc.solve(model), pmc.explain(model)
+    for call, error, message in [
+        (lambda: posterior.marginal(model["p"]), TypeError, "name, 'p', not the variable"),
+        (lambda: posterior.summary(model["p"]), TypeError, "name, 'p', not the variable"),
+        (lambda: posterior.predictive("y", [0]), TypeError, "must map names to values"),
+        (lambda: posterior.sample(10.5), ValueError, "whole numbers"),
+        (lambda: posterior.plot_predictive("y"), ValueError, "no rows to plot"),
+        (lambda: posterior.plot_updates("p", pd.DataFrame({"g": [0], "y": [1]})), TypeError, "not one batch"),
+        (lambda: posterior.save(tmp_path), IsADirectoryError, "it is a folder"),
+        (lambda: plan["y"], KeyError, "the model has 'p'"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    assert posterior.summary([]).empty
+    assert list(plan) == ["p"]
+
+
 def test_counts_for_each_arm_and_single_numbers():
     def write(n, k):
         pm.Binomial("k", pm.Data("n", n), pm.Beta("p", 1, 1, shape=np.shape(n)[-1:]), observed=k)

@@ -92,9 +92,14 @@ def _factorised(parts: Parts, order: np.ndarray | None, sizes: np.ndarray) -> np
     return found
 
 
-def _joined(parts: Parts, places: np.ndarray) -> np.ndarray:
-    """Some rows of the parts, side by side."""
-    return np.concatenate([part[places] if len(part) > 1 else part.repeat(len(places), axis=0) for part in parts], 1)
+def _joined(parts: Parts, count: int) -> np.ndarray:
+    """The parts side by side."""
+    return np.concatenate([part.repeat(count, axis=0) if len(part) == 1 else part for part in parts], axis=1)
+
+
+def _taken(parts: Parts, places: np.ndarray) -> np.ndarray:
+    """Some of their rows."""
+    return _joined([part if len(part) == 1 else part[places] for part in parts], len(places))
 
 
 def _reduced(index: Parts, values: Parts) -> tuple[np.ndarray, np.ndarray]:
@@ -105,7 +110,7 @@ def _reduced(index: Parts, values: Parts) -> tuple[np.ndarray, np.ndarray]:
         order, sizes = _grouped(varying)
     is_long, short = sizes > width, np.arange(0)
     if not is_long.any():
-        return _joined(index, np.arange(count)), _joined(values, np.arange(count))
+        return _joined(index, count), _joined(values, count)
     if order is not None and not is_long.all():
         is_reduced = is_long.repeat(sizes)
         short, order, sizes = order[~is_reduced], order[is_reduced], sizes[is_long]
@@ -113,7 +118,7 @@ def _reduced(index: Parts, values: Parts) -> tuple[np.ndarray, np.ndarray]:
     # A column that depends on earlier ones leaves a row of zeros.
     group, row = np.nonzero(triangles.any(axis=-1))
     places = group if order is None else order[np.cumsum(sizes) - 1][group]
-    return _joined(index, np.append(short, places)), np.concatenate([_joined(values, short), triangles[group, row]])
+    return _taken(index, np.append(short, places)), np.concatenate([_taken(values, short), triangles[group, row]])
 
 
 class RowSummary(NamedTuple):
@@ -143,7 +148,7 @@ class RowSummary(NamedTuple):
     def of(cls, index: Parts, values: Parts, counts: np.ndarray, constant: float) -> Self:
         """The summary of some rows, all of which the last of `values` has."""
         if (count := len(values[-1])) <= _PENDING_ROWS:
-            return cls(_joined(index, np.arange(count)), _joined(values, np.arange(count)), counts, constant)
+            return cls(_joined(index, count), _joined(values, count), counts, constant)
         kept, rows = _reduced(index, values)
         return cls(kept, rows, counts, constant, len(rows))
 

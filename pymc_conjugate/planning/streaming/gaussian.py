@@ -112,8 +112,11 @@ class GaussianReducer(Reducer[RowSummary]):
             """As (row, column); with one row if all are alike."""
             tail = (length, x.shape[-1]) if self._is_vector else x.shape[-1:]
             if math.prod(x.shape[: -len(tail)]) == 1:
-                return np.broadcast_to(x.reshape(x.shape[-len(tail) :]), tail).reshape(1, -1)
-            return np.broadcast_to(x, rows + tail).reshape(count, math.prod(tail))
+                x, shape = x.reshape(x.shape[-len(tail) :]), tail
+            else:
+                shape = rows + tail
+            x = x if x.shape == shape else np.broadcast_to(x, shape)
+            return x.reshape(1 if shape == tail else count, math.prod(tail))
 
         pairs = list(zip(terms, self._layout, strict=True))
         values = [flat(term.coefficient, layout.coefficients) for term, layout in pairs]
