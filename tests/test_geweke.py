@@ -18,7 +18,8 @@ from pymc_conjugate.engines.gibbs.jumps import Jumps
 from pymc_conjugate.engines.options import Options
 from pymc_conjugate.families import auxiliary
 from pymc_conjugate.graph.model import read_model
-from pymc_conjugate.planning.updates import exact, slices
+from pymc_conjugate.planning import crossing
+from pymc_conjugate.planning.updates import exact, holding, slices
 from pymc_conjugate.planning.updates.imputation import Imputation
 from pymc_conjugate.planning.updates.relabelling import Relabelling
 from pymc_conjugate.planning.updates.sweep import Sweep
@@ -212,6 +213,26 @@ def moving_bounds():
     return write, prior, lambda rng, x, **_: rng.normal(np.sqrt(x), 0.5)
 
 
+@case("JointSlice")
+def crossed_effects():
+    """Centred on one side and not on the other, so that both the shifts and the held scales matter."""
+    rater, item = np.divmod(np.arange(11), 3)
+
+    def write():
+        u = pm.Normal("u", pm.Normal("mu"), pm.HalfNormal("sd_u"), shape=4)
+        v = pm.HalfNormal("sd_v") * pm.Normal("v", shape=3)
+        pm.Normal("y", u[rater] + v[item], pm.Gamma("sigma", 4, 4))
+
+    def prior(rng, n):
+        found = {"mu": rng.normal(size=n), "sd_u": half(rng, n), "sd_v": half(rng, n), "sigma": rng.gamma(4, 0.25, n)}
+        return found | {"u": rng.normal(found["mu"], found["sd_u"], (4, n)).T, "v": rng.normal(size=(n, 3))}
+
+    def data(rng, u, v, sd_v, sigma, **_):
+        return rng.normal(u[:, rater] + sd_v[:, None] * v[:, item], sigma[:, None])
+
+    return write, prior, data
+
+
 def features(state):
     """Bounded functions of all values and their products in pairs, as (chain, feature)."""
     values = np.tanh(np.hstack([x.reshape(len(x), -1)[:, :4] for _, x in sorted(state.items())]) / 2)
@@ -249,6 +270,26 @@ def test_updates_keep_the_joint_distribution(name, monkeypatch):
     gap, kinds = geweke(name, monkeypatch)
     assert CASES[name][1] <= kinds
     assert gap < LIMIT
+
+
+@pytest.fixture
+def splitting(monkeypatch):
+    """Treats the smallest crossed effects as large ones are treated."""
+    monkeypatch.setattr(crossing, "_DEAR_CORE", 2)
+    monkeypatch.setattr(crossing, "_SMALL_CORE", 1)
+    monkeypatch.setattr(holding, "_LEAST_SAVING", -np.inf)
+
+
+@pytest.mark.usefixtures("splitting")
+@pytest.mark.parametrize("name", ["crossed_effects", "laplace_effects_under_a_scale", "inclusion_indicators"])
+def test_parts_and_held_features_keep_the_joint_distribution(name, monkeypatch):
+    assert geweke(name, monkeypatch)[0] < LIMIT
+
+
+@pytest.mark.usefixtures("splitting")
+def test_a_planted_loss_of_the_shift_is_caught(monkeypatch):
+    monkeypatch.setattr(crossing._ShiftedConditional, "_applied", lambda _, drawn: drawn)
+    assert geweke("crossed_effects", monkeypatch)[0] > LIMIT
 
 
 def test_joint_slice_is_right_before_it_adapts(monkeypatch):

@@ -54,6 +54,7 @@ class DenseRows:
         self.weight_feature = rows.weight_feature
         self.lower = np.tril_indices(len(columns))
         self.i, self.j = (columns[axis] for axis in self.lower)
+        self.work = len(rows.row) + int(len(rows.weight) * (len(self.i) / 8 + 3 * np.sqrt(2 * len(self.i))))
 
     def values(self, features: np.ndarray) -> np.ndarray:
         design = self._fixed
@@ -139,7 +140,7 @@ class Quadratic:
             part = _reduce(rows, size)
             if isinstance(part, DenseRows):
                 self.dense.append(part)
-                self.work += len(rows.row) + int(len(rows.weight) * (len(part.i) / 8 + 3 * np.sqrt(2 * len(part.i))))
+                self.work += part.work
                 continue
             parts.append(part)
             pending += len(part.value)

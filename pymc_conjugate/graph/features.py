@@ -101,7 +101,7 @@ class Separator:
             if part.values is None:
                 arguments.append(pt.constant(scale))
             else:
-                picked = part.values[np.broadcast_to(part.index, shape).flat[first]]
+                picked = part.values[pt.constant(np.broadcast_to(part.index, shape).flat[first])]
                 arguments.append(picked if np.all(scale == 1) else scale * picked)
         with np.errstate(all="ignore"):
             scales = [part.coefficient for part in parts]
@@ -155,17 +155,37 @@ class Features:
             self.products.append((ids[new], left[new], right[new]))
         return ids[place]
 
-    def evaluator(self) -> tuple[Callable[[Mapping[str, np.ndarray]], np.ndarray], Program]:
-        """A function from a state to all features so far, as (feature, batch), and the program for its atoms."""
-        program, count = Program(self._expressions, self.atoms), self.count
-        atom_ids, products = list(self.atom_ids), list(self.products)
+    def reading(self, unknowns: int) -> np.ndarray:
+        """Flags the features that depend on any of these unknowns."""
+        found = np.zeros(self.count, dtype=bool)
+        for ids, atom in zip(self.atom_ids, self.atoms, strict=True):
+            found[ids] = bool(self._expressions.mask(atom) & unknowns)
+        for ids, left, right in self.products:
+            found[ids] = found[left] | found[right]
+        return found
+
+    def evaluator(
+        self, wanted: np.ndarray | None = None
+    ) -> tuple[Callable[[Mapping[str, np.ndarray]], np.ndarray], Program]:
+        """A function from a state to the features so far, as (feature, batch), and the program for its atoms.
+
+        If only some are flagged as `wanted`, others may be left at zero.
+        """
+        needed = np.ones(self.count, dtype=bool) if wanted is None else wanted.copy()
+        products: list[list[np.ndarray]] = []
+        for triple in reversed(self.products):
+            if (kept := needed[triple[0]]).any():
+                products.insert(0, [ids[kept] for ids in triple])
+                needed[products[0][1]] = needed[products[0][2]] = True
+        atom_ids = {atom: ids for atom, ids in zip(self.atoms, self.atom_ids, strict=True) if needed[ids].any()}
+        program, count = Program(self._expressions, list(atom_ids)), self.count
 
         def evaluate(state: Mapping[str, np.ndarray]) -> np.ndarray:
             atoms = program(state)
-            found = np.ones((count, max(map(len, atoms), default=1)))
-            for ids, atom in zip(atom_ids, atoms, strict=True):
-                if len(ids):
-                    found[ids[0] : ids[-1] + 1] = atom.T
+            found = np.zeros((count, max(map(len, atoms), default=1)))
+            found[0] = 1
+            for ids, atom in zip(atom_ids.values(), atoms, strict=True):
+                found[ids[0] : ids[-1] + 1] = atom.T
             for ids, left, right in products:
                 first, second = found.take(left, axis=0), found.take(right, axis=0)
                 found[ids] = product = first * second

@@ -7,6 +7,7 @@ import numpy as np
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.density import Unconstrained
 from pymc_conjugate.numerics import State, select
+from pymc_conjugate.planning.crossing import Crossing
 from pymc_conjugate.planning.marginal import Marginal
 from pymc_conjugate.planning.nuts_cost import BESIDE_COLLAPSED, too_dear, why_nuts_loses
 from pymc_conjugate.planning.route import Route
@@ -15,6 +16,10 @@ from pymc_conjugate.text import listed
 
 MOST_HYPERPARAMETERS = 20
 """With more unconstrained numbers than this, an independence proposal seldom fits."""
+
+# With crossed effects: the work for each draw beyond which sweeps are faster, and the dense matrix that NUTS beats too.
+_SWEEP_WORK, _SWEEP_WORK_PER_ELEMENT = 800_000, 400
+_HOPELESS_CORE = 1000
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -59,6 +64,10 @@ def plan(structure: Structure, *, forced: bool) -> Collapsed:
     integrated, remaining = sum(candidate.size for candidate in chosen), graph.size(*reasons)
     if not forced and remaining > max(MOST_HYPERPARAMETERS, 4 * integrated):
         raise NotConjugateError(f"only {integrated:,} of {integrated + remaining:,} unknowns would integrate out")
+    core = 0 if forced else max(Crossing(graph, structure.gaussian, candidate).core for candidate in chosen)
+    crossed = f"crossed effects leave about {core:,} elements to factorise as a dense matrix for each draw"
+    if core > _HOPELESS_CORE:
+        raise NotConjugateError(crossed)
     marginal = Marginal(graph, [candidate.build() for candidate in chosen])
     space, rng = Unconstrained(graph, marginal.rest), np.random.default_rng(0)
     state = valid_state(marginal, space, rng)
@@ -75,6 +84,7 @@ def plan(structure: Structure, *, forced: bool) -> Collapsed:
         summary=f"integrating out {listed(names)} and sampling {listed(marginal.rest)}",
         treatments=treatments | dict.fromkeys(marginal.rest, "sampled from its marginal posterior"),
         reasons=reasons,
+        drawback=crossed if core and work > _SWEEP_WORK + _SWEEP_WORK_PER_ELEMENT * integrated else None,
         marginal=marginal,
         space=space,
         work=work,

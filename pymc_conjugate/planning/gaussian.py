@@ -1,8 +1,10 @@
 """A block of jointly Gaussian latents."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pytensor.tensor as pt
@@ -28,6 +30,8 @@ _SINGULAR = 1e-26
 _NEGLIGIBLE_NOISE = 1e-4
 _MOST_ROUNDS = 5
 _MOST_REPLACED = 32
+
+type Computation = Callable[[State], np.ndarray]
 
 
 class WeightedDesign:
@@ -56,7 +60,7 @@ class WeightedDesign:
                 self.constant = -rows * float(np.log(coefficient, dtype=float).mean() + LOG_2PI / 2)
             if values is not None:
                 used, counts = np.unique(index, return_counts=True)
-                self.normaliser.append(pt.log(values[used]) * (counts * (-rows / index.size)))
+                self.normaliser.append(pt.log(values[pt.constant(used)]) * (counts * (-rows / index.size)))
 
     def chunks(self) -> Iterator[tuple[Terms, np.ndarray, np.ndarray]]:
         for rows, terms in self._design.chunks():
@@ -87,7 +91,9 @@ class GaussianBlock:
         self._designs = [WeightedDesign(expressions, part, self.layout, self.features) for part in parts]
         self.normaliser_terms = [term for design in self._designs for term in design.normaliser]
         self.normaliser_constant = sum(design.constant for design in self._designs)
-        self._normaliser = Total(graph, self.normaliser_terms)
+        self._normaliser_total = Total(graph, self.normaliser_terms)
+        self._normaliser: Computation = self._normaliser_total
+        self._entries: Computation | None = None
         self.centre: np.ndarray | None = None
         self._reduce()
         self._evaluate, self._program = self.features.evaluator()
@@ -120,7 +126,10 @@ class GaussianBlock:
 
     def feature_values(self, state: State) -> np.ndarray:
         """The features as (feature, batch); after `recentre` has acted, followed by their offsets from the centre."""
-        values = self._evaluate(state)
+        return self.with_offsets(self._evaluate(state))
+
+    def with_offsets(self, values: np.ndarray) -> np.ndarray:
+        """What `feature_values` makes of the features themselves."""
         return values if self.centre is None else np.concatenate([values, values - self.centre[:, None]])
 
     def normaliser(self, state: State) -> np.ndarray:
@@ -130,12 +139,20 @@ class GaussianBlock:
     def condition(self, state: State) -> "GaussianConditional":
         """The distribution given the other latents."""
         with np.errstate(all="ignore"):
-            entries = self.quadratic.values(self.feature_values(state))
+            entries = self._entries(state) if self._entries else self.quadratic.values(self.feature_values(state))
             return GaussianConditional(self, state, Factorisation(self.elimination, entries))
+
+    def computed_by(self, entries: Computation, normaliser: Computation) -> Self:
+        """A copy that has quicker ways to the quadratic form's entries and to the sum of `normaliser_terms`."""
+        quicker = copy(self)
+        quicker._entries, quicker._normaliser = entries, normaliser
+        return quicker
 
     def work(self, state: State) -> int:
         """Roughly how many array elements one value of the batch costs."""
-        return self.quadratic.work + self.elimination.work + self._program.work(state) + self._normaliser.work(state)
+        return (
+            self.quadratic.work + self.elimination.work + self._program.work(state) + self._normaliser_total.work(state)
+        )
 
     def recentre(self, state: State) -> bool:
         """Change coordinates until nothing cancels near the state's first valid value. Returns whether any changed.

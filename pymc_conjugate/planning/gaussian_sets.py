@@ -99,5 +99,15 @@ class GaussianSets:
         """The block of some latents that are Gaussian given the rest and do not multiply each other."""
         graph, factors = self._graph, self._factors_of(names)
         given = union(map(graph.mask, factors)) & ~graph.expressions.bits(names)
-        build = partial(GaussianBlock, graph, names, {factor: self._residuals[factor.name] or [] for factor in factors})
+        build = partial(GaussianBlock, graph, names, {factor: self.residuals(factor) for factor in factors})
         return Candidate(tuple(names), "Gaussian", tuple(factors), given, graph.size(*names), build)
+
+    def residuals(self, factor: Factor) -> list[Residual]:
+        """A factor of some candidate, as Normal residuals."""
+        return self._residuals[factor.name] or []
+
+    def scales(self, name: str) -> int:
+        """The latents that a latent's prior reads, and those that multiply it."""
+        bit = self._graph.expressions.bits([name])
+        partners = (pair[1 - side] for pair in self._use.products for side in (0, 1) if pair[side] & bit)
+        return self._graph.mask(self._graph.factors[name]) | union(partners)

@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property, reduce
+from typing import Self
 
 import numpy as np
 import pytensor.tensor as pt
@@ -81,6 +83,12 @@ class Marginal:
     def condition(self, state: State) -> list[Conditional]:
         """Each block's distribution given the rest."""
         return [block.condition(state) for block in self.blocks]
+
+    def with_blocks(self, blocks: Sequence[Block]) -> Self:
+        """A copy that works with other forms of the same blocks."""
+        other = copy(self)
+        other.blocks, other.other_density = list(blocks), self.other_density
+        return other
 
     def _integral(self, state: State, conditionals: Sequence[Conditional]) -> tuple[np.ndarray, np.ndarray]:
         """The log integral of the blocks' factors, and its rounding error."""

@@ -60,6 +60,7 @@ class Planner:
 
     def routes(self, *methods: str, forced: bool = False) -> Iterator[Route]:
         """The routes that apply, among `methods` or all, best first. Unless forced, only those that should pay."""
+        last_resorts = []
         for method, module in _PLANNERS:
             if not methods or method in methods:
                 try:
@@ -68,8 +69,13 @@ class Planner:
                     # A route's first planner gives the reasons, unless a later one applied but for a limit.
                     if method not in self.refusals or not error.reasons:
                         self.refusals[method] = error
+                    continue
+                if route.drawback:
+                    self.refusals[method] = NotConjugateError(route.drawback)
+                    last_resorts.append(route)
                 else:
                     yield route
+        yield from last_resorts
 
     def route(self, *methods: str) -> Route:
         """The best of these routes even if it is slow, or `NotConjugateError` with the last one's reasons."""

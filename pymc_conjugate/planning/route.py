@@ -20,6 +20,8 @@ class Route:
         What happens to each latent, in a few words.
     reasons
         Why a latent has no closed form, for those that have none.
+    drawback
+        Why any later route that applies should be faster, if it should.
     """
 
     engine: ClassVar[str]
@@ -27,3 +29,4 @@ class Route:
     summary: str
     treatments: dict[str, str]
     reasons: dict[str, str]
+    drawback: str | None = None

@@ -25,21 +25,21 @@ class Structure:
 
     def __init__(self, graph: ModelGraph) -> None:
         self.graph = graph
-        self._gaussian = GaussianSets(graph)
+        self.gaussian = GaussianSets(graph)
         self._scalars = []
-        self.reasons = dict(self._gaussian.reasons)
+        self.reasons = dict(self.gaussian.reasons)
         for name in graph.latents:
             if graph.factors[name].kind not in GAUSSIAN_PRIORS:
                 try:
                     self._scalars.append(scalar_candidate(graph, name))
                 except NotConjugateError as error:
                     self.reasons[name] = error.reasons.get(name, str(error))
-        self.candidates = self._gaussian.candidates + self._scalars
+        self.candidates = self.gaussian.candidates + self._scalars
 
     @cached_property
     def compounds(self) -> list[Candidate]:
         """Scales that may have a joint closed form with Gaussian latents. Each overlaps some of `candidates`."""
-        found = (compound_candidate(self.graph, scale, self._gaussian) for scale in self._scalars)
+        found = (compound_candidate(self.graph, scale, self.gaussian) for scale in self._scalars)
         return [candidate for candidate in found if candidate is not None]
 
     def independent(self, candidates: Iterable[Candidate] | None = None) -> list[Candidate]:

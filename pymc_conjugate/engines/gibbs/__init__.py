@@ -25,8 +25,8 @@ _TIME_BETWEEN_DRAWS = 4.0
 _MOST_THINNING = 12
 # With a longer autocorrelation time, NUTS should be faster.
 _HOPELESS_TIME = 20.0
-# With this many rows, NumPy's loops outlast its calls, so each chain gets a batch and a thread of its own.
-_THREADED_ROWS = 30_000
+# With this many rows or array elements, NumPy's loops outlast its calls, so each chain gets a batch and a thread.
+_THREADED_ROWS, _THREADED_WORK = 30_000, 4_000_000
 
 
 def sample(route: Gibbs, options: Options) -> Draws:
@@ -85,13 +85,20 @@ def _switching(moves: list[Relabelling]) -> list[str]:
     return [f"The components of {names} trade places in the posterior, so their summaries blend. {advice}"]
 
 
+def _is_long(sweep: Sweep, state: State) -> bool:
+    with np.errstate(all="ignore"):
+        works = [update.work(state) for update in sweep.updates]
+    # An update that states no work reads the rows.
+    return sum(works) > _THREADED_WORK or (sweep.rows > _THREADED_ROWS and not all(works))
+
+
 def _run(sweep: Sweep, state: State, thinning: int, options: Options) -> State:
     """The kept draws, chain after chain; on Ctrl-C, as many as every chain has finished."""
     chains, graph = options.chains, sweep.graph
     # Latents that were not asked for are kept if they are small, so that their mixing is checked too.
     names = [x for x in graph.latents if x in options.wanted or (x in sweep.summed.rest and graph.size(x) <= 100)]
     found = {name: np.empty((chains, options.draws, *graph.shape(name)), state[name].dtype) for name in names}
-    groups = np.array_split(np.arange(chains), chains if sweep.rows > _THREADED_ROWS else 1)
+    groups = np.array_split(np.arange(chains), chains if _is_long(sweep, state) else 1)
     states, generators, done = [chains_of(state, group) for group in groups], options.rng.spawn(len(groups)), 0
 
     def advance(place: int) -> None:

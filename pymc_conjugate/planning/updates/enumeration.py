@@ -59,15 +59,15 @@ class Selection(Update):
 
     def __call__(self, state: State, rng: np.random.Generator) -> State:
         shape, order = state[self._name].shape, rng.permutation(self._size)[: self._group * self.evaluations]
-        current = state[self._name].reshape(shape[0], -1)
+        current, held = state[self._name].reshape(shape[0], -1), self._density.holding(state)
         for part in slices(len(order), self._group):
             combinations = np.array(list(itertools.product(range(self._count), repeat=len(order[part]))))
             trials = np.repeat(current[None], len(combinations), axis=0)
             trials[..., order[part]] = combinations[:, None]
             given = repeated(state, self._density.given, len(trials))
-            odds = self._density(given | {self._name: trials.reshape(-1, *shape[1:])}).reshape(trials.shape[:2])
+            odds = held(given | {self._name: trials.reshape(-1, *shape[1:])}).reshape(trials.shape[:2])
             current = trials[draw_category(odds.T, rng), np.arange(shape[0])]
-        return self._density.completed(state | {self._name: current.reshape(shape)}, rng)
+        return held.completed(state | {self._name: current.reshape(shape)}, rng)
 
     def recentre(self, state: State) -> None:
         self._density.recentre(state)

@@ -2,15 +2,37 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from pymc_conjugate.graph.density import Total, joint_density
 from pymc_conjugate.graph.expressions import union
 from pymc_conjugate.graph.model import ModelGraph
-from pymc_conjugate.numerics import State
+from pymc_conjugate.numerics import State, batch_size
+from pymc_conjugate.planning.gaussian import GaussianBlock
+from pymc_conjugate.planning.marginal import Marginal
 from pymc_conjugate.planning.updates.exact import ConjugateUpdate
+from pymc_conjugate.planning.updates.holding import Holding
 from pymc_conjugate.text import listed
+
+
+class HeldDensity(NamedTuple):
+    """A joint density during one update. Each batch must repeat the chains' values of the given latents."""
+
+    names: Sequence[str]
+    others: Total
+    below: Marginal | None
+
+    def __call__(self, state: State) -> np.ndarray:
+        """The log density at each value of the batch."""
+        found = self.others(state)
+        return found + self.below.log_density(state) if self.below else found
+
+    def completed(self, state: State, rng: np.random.Generator) -> State:
+        """The state's values of the latents, and a fresh draw of the block, which must follow every move of them."""
+        block = self.below.condition(state)[0].draw(rng, batch_size(state)) if self.below else {}
+        return {name: state[name] for name in self.names} | block
 
 
 class JointDensity:
@@ -30,25 +52,26 @@ class JointDensity:
         read = graph.expressions.names(union(map(graph.mask, [*self._others, *claimed])))
         self.given = [name for name in read if name not in (*names, *(below.candidate.names if below else ()))]
         self._work = 0
+        self._holding: Holding | None = None
 
     @cached_property
     def _other_density(self) -> Total:
         return joint_density(self._graph, self._others)
 
-    def __call__(self, state: State) -> np.ndarray:
-        """The log density at each value of the batch."""
-        found = self._other_density(state)
-        return found + self._below.marginal.log_density(state) if self._below else found
+    def holding(self, state: State) -> "HeldDensity":
+        """The density with the given latents at their values in the state."""
+        marginal = self._below.marginal if self._below else None
+        if marginal and isinstance(block := marginal.blocks[0], GaussianBlock):
+            if self._holding is None or self._holding.quadratic is not block.quadratic:
+                self._holding = Holding(self._graph, block, self._graph.expressions.bits(self._names))
+            marginal = marginal.with_blocks([self._holding.at(state)])
+        return HeldDensity(self._names, self._other_density, marginal)
 
     def work(self, state: State) -> int:
         """Roughly how many array elements one value of the batch costs."""
         if not self._work:
             self._work = 1 + self._other_density.work(state) + (self._below.marginal.work(state) if self._below else 0)
         return self._work
-
-    def completed(self, state: State, rng: np.random.Generator) -> State:
-        """The state's values of the latents, and a fresh draw of the block, which must follow every move of them."""
-        return {name: state[name] for name in self._names} | (self._below(state, rng) if self._below else {})
 
     def treatments(self, manner: str) -> dict[str, str]:
         """What happens to the latents and the block."""

@@ -130,11 +130,12 @@ class JointSlice(Update):
 
     def __call__(self, state: State, rng: np.random.Generator) -> State:
         points, work = self._space.unconstrain(state), batch_size(state) * self._density.work(state) // _WORK_PER_ROW
+        held = self._density.holding(state)
 
         def density(trials: np.ndarray) -> np.ndarray:
             given = repeated(state, self._density.given, len(trials))
             values, log_jacobian = self._space.constrain(trials.reshape(-1, points.shape[1]), given)
-            return (self._density(values) + log_jacobian).reshape(trials.shape[:2])
+            return (held(values) + log_jacobian).reshape(trials.shape[:2])
 
         if self._reference is None:
             for axis in np.diag(self._scale):
@@ -143,7 +144,7 @@ class JointSlice(Update):
             for _ in range(self.evaluations):
                 points = _along_ellipse(density, points, self._reference, rng, work)
         moved = self._space.constrain(points, state)[0]
-        return self._density.completed(moved, rng)
+        return held.completed(moved, rng)
 
     def adapt(self, before: State, after: State, age: int) -> None:
         points = self._space.unconstrain(after)

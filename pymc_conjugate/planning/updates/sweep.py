@@ -15,6 +15,7 @@ from pymc_conjugate.graph.restrictions import with_moving_bounds
 from pymc_conjugate.graph.topics import as_mixtures
 from pymc_conjugate.numerics import State
 from pymc_conjugate.planning.blocks import Candidate
+from pymc_conjugate.planning.crossing import Crossing
 from pymc_conjugate.planning.updates.base import Update
 from pymc_conjugate.planning.updates.blanket import Blanket
 from pymc_conjugate.planning.updates.enumeration import Enumeration, Selection, category_count
@@ -112,17 +113,33 @@ class Sweep:
                 continue
             block = ConjugateUpdate(graph, candidate)
             above: list[Update] = [Selection(graph, name, block) for name in self._indicators(candidate)]
-            if names := self._hyperparameters(candidate):
-                above.append(JointSlice(graph, names, block))
-            for update in above or [block]:
-                self._take(self.late, update)
+            crossing = Crossing(graph, self.rewriting.structure.gaussian, candidate)
+            if not above and crossing.core:
+                for part, foreign in crossing.parts():
+                    self._add_block(ConjugateUpdate(graph, part), self._part_scales(part, foreign), [])
+            else:
+                self._add_block(block, self._tied(candidate), above)
+
+    def _add_block(self, block: ConjugateUpdate, tied: int, above: list[Update]) -> None:
+        """Draw the block after the updates that integrate it out, one of which moves a few of the tied latents."""
+        graph = self._augmented
+        names = [name for name in self._movable(block.candidate) if not graph.latents[name].discrete]
+        names = sorted((name for name in names if self._expressions.bits([name]) & tied), key=graph.size)
+        if few := [name for i, name in enumerate(names) if graph.size(*names[: i + 1]) <= _MOST_HYPERPARAMETERS]:
+            above = [*above, JointSlice(graph, few, block)]
+        for update in above or [block]:
+            self._take(self.late, update)
+
+    def _part_scales(self, part: Candidate, foreign: int) -> int:
+        """The latents to move with one part of a crossed block. The noise joins them, which saves reading the rows."""
+        return (self._tied(part) if self.rewriting.augmentations else part.given) & ~foreign
 
     def _movable(self, candidate: Candidate) -> list[str]:
         names = self._expressions.names(candidate.given & ~self._pinned & ~self._gaussian)
         return [name for name in names if name in self._left]
 
-    def _hyperparameters(self, candidate: Candidate) -> list[str]:
-        """The few continuous latents that would mix slowly given the block, such as its scales."""
+    def _tied(self, candidate: Candidate) -> int:
+        """The latents that would mix slowly given the block, such as its scales."""
         graph, mask, own = self._augmented, self._expressions.mask, self._expressions.bits(candidate.names)
         tied = 0
         for factor in candidate.factors:
@@ -131,9 +148,7 @@ class Sweep:
                 tied |= graph.mask(factor)
             elif candidate.family == "Gaussian":
                 tied |= graph.mask(factor) if 4 * candidate.size > rows > 8 else mask(factor.params.get("mu"))
-        names = [name for name in self._movable(candidate) if not graph.latents[name].discrete]
-        names = sorted((name for name in names if self._expressions.bits([name]) & tied), key=graph.size)
-        return [name for i, name in enumerate(names) if graph.size(*names[: i + 1]) <= _MOST_HYPERPARAMETERS]
+        return tied
 
     def _indicators(self, candidate: Candidate) -> Iterator[str]:
         """The discrete latents that decide which of a Gaussian block's elements matter."""

@@ -1,0 +1,151 @@
+"""Splits a Gaussian block with crossed effects, whose factorisation fills in, into overlapping parts that stay sparse.
+
+Each part holds one side of the crossing and every latent that crosses none of it, such as the intercept. Drawing the
+parts in turn mixes in a few sweeps however many levels there are; Papaspiliopoulos, Roberts and Zanella (2020).
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import combinations
+
+import numpy as np
+import pytensor.tensor as pt
+import scipy
+
+from pymc_conjugate.graph.expressions import substitute, union
+from pymc_conjugate.graph.incidence import Incidence, incidence
+from pymc_conjugate.graph.model import Factor, Latent, ModelGraph
+from pymc_conjugate.graph.residuals import Residual
+from pymc_conjugate.numerics import State
+from pymc_conjugate.planning.blocks import Candidate
+from pymc_conjugate.planning.gaussian import GaussianBlock, GaussianConditional
+from pymc_conjugate.planning.gaussian_sets import GaussianSets
+
+# Orders of the dense matrix that two latents leave: worth splitting a block for, and too large for any of its parts.
+_DEAR_CORE, _SMALL_CORE = 80, 30
+
+
+def _core(pairs: Incidence) -> int:
+    """About how many elements stay densely coupled when two latents meet in these pairs of elements.
+
+    Each level of a breadth-first search separates the graph, and so does an element from each independent cycle.
+    """
+    graph, height = scipy.sparse.block_array([[None, pairs], [pairs.T, None]], format="csr"), pairs.shape[0]
+    count, component = scipy.sparse.csgraph.connected_components(graph, directed=False)
+    start = int(np.argmax(component == np.bincount(component).argmax()))
+    depth = scipy.sparse.csgraph.dijkstra(graph, indices=start, unweighted=True)
+    levels = [np.bincount(side[np.isfinite(side)].astype(int) // 2, minlength=1) for side in np.split(depth, [height])]
+    # Where most pairs meet, the search cuts one side in two, yet all of it stays coupled.
+    widths = [np.convolve(counts, [1, 1]).max() for counts in levels]
+    return int(min(*widths, pairs.nnz - len(depth) + count))
+
+
+class Crossing:
+    """The latents of a Gaussian block that meet in many pairs of elements, as raters and items do.
+
+    Attributes
+    ----------
+    core
+        About how many elements the worst two leave densely coupled; 0 if too few to split the block for.
+    """
+
+    def __init__(self, graph: ModelGraph, sets: GaussianSets, candidate: Candidate) -> None:
+        self._graph, self._sets, self._candidate = graph, sets, candidate
+        self._rivals: dict[str, set[str]] = {name: set() for name in candidate.names}
+        self.core = 0
+        is_large = (
+            candidate.family == "Gaussian" and sum(graph.size(name) >= _DEAR_CORE for name in candidate.names) > 1
+        )
+        for factor in candidate.factors if is_large else ():
+            for residual in sets.residuals(factor):
+                self._read(residual)
+
+    def _read(self, residual: Residual) -> None:
+        graph, expressions = self._graph, self._graph.expressions
+        names = expressions.names(expressions.mask(residual.deviation) & expressions.bits(self._rivals))
+        large = [name for name in names if graph.size(name) > _SMALL_CORE]
+        reads = {x: incidence(expressions, residual.deviation, graph.latents[x].var) for x in large if len(large) > 1}
+        known = {name: matrix for name, matrix in reads.items() if matrix is not None}
+        for left, right in combinations(known, 2):
+            if (core := _core(known[left].T @ known[right])) > _SMALL_CORE:
+                self._rivals[left].add(right)
+                self._rivals[right].add(left)
+                self.core = max(self.core, core * (core >= _DEAR_CORE))
+
+    def parts(self) -> list[tuple[Candidate, int]]:
+        """Blocks that cover the whole, each with the latents that scale only what it leaves out."""
+        graph, names = self._graph, sorted(self._rivals, key=self._graph.size, reverse=True)
+        groups: list[list[str]] = []
+        for first in names:
+            if not any(first in group for group in groups):
+                groups.append(group := [first])
+                for name in names:
+                    group += [name] * (name != first and self._rivals[name].isdisjoint(group))
+        found = []
+        for group in groups:
+            part = self._sets.candidate([name for name in self._candidate.names if name in group])
+            others = [name for name in self._candidate.names if name not in group]
+            if group is groups[-1]:
+                part = self._shifted(part, [name for name in others if graph.factors[name].kind != "ZeroSumNormal"])
+            own = union(self._sets.scales(name) for name in group if self._rivals[name])
+            found.append((part, union(map(self._sets.scales, others)) & ~own))
+        return found
+
+    def _shifted(self, part: Candidate, others: list[str]) -> Candidate:
+        whole = self._sets.candidate([*part.names, *others])
+        residuals = {factor: self._sets.residuals(factor) for factor in whole.factors}
+        build = partial(ShiftedBlock, self._graph, part.names, others, residuals)
+        return replace(
+            part, factors=whole.factors, given=whole.given | self._graph.expressions.bits(others), build=build
+        )
+
+
+class ShiftedBlock(GaussianBlock):
+    """Some latents of a Gaussian block, with an amount by which all levels of each other one move.
+
+    The data do not see one side of a crossing rise as the other falls, so no draw of one given the other goes far
+    that way.
+    """
+
+    def __init__(
+        self,
+        graph: ModelGraph,
+        names: Sequence[str],
+        others: Sequence[str],
+        residuals: Mapping[Factor, Sequence[Residual]],
+    ) -> None:
+        self.shifts = {f"{name}/mean": name for name in others}
+        # The model's variables stand for themselves, so that none is copied for the sake of a parent.
+        replacements, latents = {var: var for var in graph.model.basic_RVs}, []
+        for key, name in self.shifts.items():
+            shape = list(graph.shape(name))
+            shape[int(np.argmax(shape))] = 1
+            latents.append(Latent(key, pt.tensor(dtype="float64", shape=shape)))
+            graph.expressions.add_unknown(key, latents[-1].var)
+            replacements[graph.latents[name].var] = graph.latents[name].var + latents[-1].var
+        shifted = {
+            factor: [replace(part, deviation=substitute([part.deviation], replacements)[0]) for part in parts]
+            for factor, parts in residuals.items()
+        }
+        priors = [Factor(shift.name, graph.factors[self.shifts[shift.name]].kind, shift.var) for shift in latents]
+        super().__init__(graph.rewritten(latents=latents, factors=priors), [*names, *self.shifts], shifted)
+
+    def condition(self, state: State) -> GaussianConditional:
+        """The distribution given the other latents, whose draws hold the shifted ones too."""
+        return _ShiftedConditional(self, state, super().condition(state).factorisation)
+
+
+class _ShiftedConditional(GaussianConditional):
+    block: ShiftedBlock
+
+    def _applied(self, drawn: State) -> State:
+        shifted = {name: self._state[name] + drawn.pop(key) for key, name in self.block.shifts.items()}
+        return drawn | shifted
+
+    def draw(self, rng: np.random.Generator, size: int) -> State:
+        return self._applied(super().draw(rng, size))
+
+    def scatter(self, rng: np.random.Generator, size: int) -> tuple[State, np.ndarray]:
+        points, log_density = super().scatter(rng, size)
+        return self._applied(points), log_density
