@@ -311,29 +311,32 @@ def test_a_spike_does_not_trap_a_latent_that_the_data_put_in_the_slab():
     assert fit.marginal("x").mean() == pytest.approx(2 * 5 / (5 + 1 / 9), abs=0.01)
 
 
-def test_a_flat_prior_may_rest_on_rows_that_the_starts_do_not_sample():
-    x = np.column_stack([np.arange(60_000) >= 4, np.arange(60_000) < 4])
-    y = np.arange(60_000) % 2
-    fit = cavi(build(lambda: pm.Bernoulli("y", logit_p=x @ pm.Flat("b", shape=2), observed=y)))
-    assert fit.marginal("b").mean() == pytest.approx([0, 0], abs=1e-6)
+@pytest.mark.parametrize("method", ["cavi", "svi"])
+def test_a_flat_prior_may_rest_on_rows_that_the_starts_do_not_sample(method):
+    row = np.arange(150_000)
+    x = np.column_stack([row >= 4, row < 4])
+    model = build(lambda: pm.Bernoulli("y", logit_p=x @ pm.Flat("b", shape=2), observed=row % 2))
+    b = pmc.fit(method, model=model, random_seed=1, progressbar=False).marginal("b")
+    assert b.mean() == pytest.approx([0, 0], abs=1e-3)
+    # Near the sd of 1 that four rows at even odds give.
+    assert b.std()[1] == pytest.approx(1, abs=0.1)
 
 
 def test_many_rows_of_overlapping_components_are_fitted_to_the_end():
-    y = np.random.default_rng(0).normal(np.repeat([-0.5, 0.5], [90_000, 210_000]))
-    model = build(
-        lambda: pm.NormalMixture(
-            "y", pm.Dirichlet("w", np.ones(2)), pm.Normal("mu", [-1, 1]), tau=pm.Gamma("tau", 1, 1), observed=y
-        )
-    )
+    label = (rng := np.random.default_rng(0)).choice(3, 200_000, p=[0.3, 0.5, 0.2])
+    with pm.Model() as model:
+        w, mu = pm.Dirichlet("w", np.ones(3)), pm.Normal("mu", 0, 10, shape=3)
+        y = rng.normal(1.7 * label, np.array([1, 0.8, 1.2])[label])
+        pm.NormalMixture("y", w, mu, tau=pm.Gamma("tau", 1, 1, shape=3), observed=y)
     found, wanted = cavi(model, starts=1).marginal("mu"), cavi(model, starts=1, tolerance=1e-12).marginal("mu")
     assert np.all(np.abs(found.mean() - wanted.mean()) < wanted.std() / 2)
 
 
 def test_pareto_k_of_many_groups_is_not_inflated_by_sampling_the_rows():
     rng = np.random.default_rng(0)
-    group = np.arange(20_000) % 500
-    y = rng.standard_t(30, 20_000)
-    fit = cavi(build(lambda: pm.StudentT("y", 30, mu=pm.Normal("a", shape=500)[group], sigma=1, observed=y)))
+    group = np.arange(12_000) % 2000
+    y = rng.standard_t(30, 12_000)
+    fit = cavi(build(lambda: pm.StudentT("y", 30, mu=pm.Normal("a", shape=2000)[group], sigma=1, observed=y)))
     a = fit.sample(400, chains=1, random_seed=1).posterior["a"].values[0]
     joint = stats.t.logpdf(y - a[:, group], 30).sum(axis=1)
     ratios = np.sort(joint + (stats.norm.logpdf(a) - fit.marginal("a").logpdf(a)).sum(axis=1))

@@ -15,8 +15,10 @@ from pymc_conjugate.numerics import slices
 
 # Past this many columns, their products take more memory and time than the forms would.
 _MOST_COLUMNS = 12
-_SMALL_PRODUCT = 750_000
 _MOST_PRODUCTS = _MOST_COLUMNS * (_MOST_COLUMNS + 1) // 2
+_SMALL_PRODUCT = 750_000
+# Up to this many long dot products are quicker one by one than as a matrix product.
+_FEW_SUMS = 40
 
 
 class _Term(NamedTuple):
@@ -87,8 +89,9 @@ class SharedColumns:
 
     def add(self, weights: np.ndarray, totals: np.ndarray, scale: float) -> None:
         """Add the coefficients of the statistics, under weights as (value, row), to `totals`."""
-        own = self._quadratics
-        np.add.at(totals, own.ids, scale * own.coefficients * (weights @ self._products.T).ravel()[own.cells])
+        own, products = self._quadratics, self._products
+        sums = np.vecdot(weights[:, None], products) if math.prod(own.shape) <= _FEW_SUMS else weights @ products.T
+        np.add.at(totals, own.ids, scale * own.coefficients * sums.ravel()[own.cells])
 
 
 class Origin(NamedTuple):

@@ -68,7 +68,7 @@ def finish(
     if size > 2 * count:
         held = list(minibatch(objective, count, rng))
         with suppress(NotConjugateError):
-            wanted = sweep(objective, minibatch(objective, int(_FIRST_SHARE * size), rng), point)
+            wanted = sweep(objective, minibatch(objective, max(int(_FIRST_SHARE * size), count), rng), point)
             proposal = _refit(objective, held, point, wanted).point
             while len(elbo) + 1 < max_iter:
                 last = require_finite(sweep(objective, all_rows(objective), proposal))

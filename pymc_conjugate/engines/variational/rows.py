@@ -1,11 +1,12 @@
 """Which rows of the local variables a sweep reads: all, or a sample."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from pymc_conjugate.numerics import slices
-from pymc_conjugate.planning.variational.local import Batch
+from pymc_conjugate.planning.variational.local import Batch, Local
 from pymc_conjugate.planning.variational.objective import CHUNK_ROWS, Objective
 
 _PILOT_ROWS = 4096
@@ -42,3 +43,18 @@ def minibatch(objective: Objective, count: int, rng: np.random.Generator) -> Ite
             start, stop = (end * local.size // min(count, local.size) for end in (part.start, part.stop))
             rows = start + sample_rows(stop - start, part.stop - part.start, rng)
             yield local.batch(rows), (stop - start) / len(rows)
+
+
+class Sample(NamedTuple):
+    """Some rows of a local variable, each of which stands for `scale` of the data."""
+
+    local: Local
+    rows: np.ndarray
+    batch: Batch
+    scale: float
+
+
+def pilot_samples(objective: Objective, rng: np.random.Generator) -> list[Sample]:
+    """The rows that starts are tried on."""
+    chosen = [(local, sample_rows(local.size, pilot_rows(objective), rng)) for local in objective.locals]
+    return [Sample(local, rows, local.batch(rows), local.size / len(rows)) for local, rows in chosen if len(rows)]
