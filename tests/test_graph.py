@@ -70,6 +70,17 @@ def test_a_parameter_that_pymc_cannot_mask_is_named_with_a_remedy(slot):
     assert pmc.explain(mended)["y_unobserved"].treatment
 
 
+@pytest.mark.parametrize("beyond", [5, -1])
+def test_a_mixture_may_have_values_that_its_categorical_component_lacks(beyond):
+    with pm.Model() as model:
+        share, p = pm.Beta("share", 2, 2), pm.Dirichlet("p", np.ones(2))
+        components = [pm.Categorical.dist(p), pm.DiscreteUniform.dist(-1, 5)]
+        pm.Mixture("y", [share, 1 - share], components, observed=[0, 1, 0, 0, beyond, beyond])
+    found, wanted = pmc.sample(500, model=model, method="gibbs", **QUIET).posterior, quadrature(model)
+    for name in ("share", "p"):
+        assert_matches(found[name], wanted.mean[name], wanted.sd[name])
+
+
 READINGS = {
     "nothing": lambda x, z: pt.ones_like(x) * z,
     "moves": lambda x, z: pt.concatenate([x[::-1].T, np.ones((1, 3))]).ravel()[np.array([0, 0, 4, 7])],

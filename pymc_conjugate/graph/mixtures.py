@@ -108,6 +108,8 @@ def _from_mixture(graph: ModelGraph, factor: Factor) -> tuple[ModelGraph, Label]
     stacked = expressions.shape(dists[0])[-event - 1] if len(dists) == 1 else len(dists)
     if count != stacked or np.broadcast_shapes(expressions.shape(weights)[:-1], rows) != rows:
         return None
+    if expressions.mask(factor.value) and not _shares_categories(expressions, dists):
+        return None
     name = f"{factor.name}/label"
     var = pt.tensor(name, dtype="int64", shape=rows)
     expressions.add_unknown(name, var)
@@ -128,6 +130,13 @@ def _from_mixture(graph: ModelGraph, factor: Factor) -> tuple[ModelGraph, Label]
     prior = Factor.of(name, pm.Categorical.dist(weights), var)
     rewritten = rewritten.rewritten(latents=[Latent(name, var)], factors=[prior])
     return rewritten, Label(name, count, weights, tuple(parts), explicit=False, sources=(factor,))
+
+
+def _shares_categories(expressions: Expressions, dists: list[Variable]) -> bool:
+    """Whether whatever one component draws is a category of each Categorical one."""
+    kinds = map(distributions.identify, dists)
+    counts = [expressions.shape(params["p"])[-1] for kind, params in kinds if kind == "Categorical"]
+    return counts == counts[:1] * len(dists)
 
 
 def _indicator(label: Variable, category: int | np.ndarray) -> Variable:
@@ -197,7 +206,17 @@ def _fixed(expressions: Expressions, rv: Variable, label: Variable, value: int) 
     is_small = _is_plain(rv) and all(map(only_broadcasts, path))
     values = np.full((1,) * label.type.ndim if is_small else expressions.shape(label), value)
     inputs = [fixed_at(expressions, x, label, values) if expressions.mask(x) & bit else x for x in rv.owner.inputs]
+    if is_small and ops.op_name(rv) == "MvNormalRV":
+        inputs[-2] = _unrepeated(expressions, inputs[-2])
     return rv.owner.op.make_node(*inputs).outputs[rv.index]
+
+
+def _unrepeated(expressions: Expressions, mean: Variable) -> Variable:
+    """An MvNormal's mean before PyMC repeated it for each covariance."""
+    if ops.op_name(repeated := expressions.resolve(mean)) != "Second":
+        return mean
+    inner = repeated.owner.inputs[1]
+    return inner if expressions.shape(inner)[-1] == expressions.shape(mean)[-1] else mean
 
 
 class LabelOdds:

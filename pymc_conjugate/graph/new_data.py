@@ -11,6 +11,7 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
+from pytensor.tensor.random.op import RandomVariable
 
 from pymc_conjugate.errors import BadInputError
 from pymc_conjugate.graph import distributions, ops
@@ -29,7 +30,7 @@ def observed_factors(graph: ModelGraph) -> dict[str, Factor]:
         if name in graph.deterministics and f"{name}_unobserved" in graph.model.named_vars:
             params = {slot: _unmasked(param) for slot, param in factor.params.items()}
             value = pt.constant(np.zeros(graph.expressions.shape(graph.deterministics[name]), dtype=rv.dtype))
-            found[name] = replace(factor, name=name, params=params, value=value)
+            found[name] = replace(factor, name=name, params=params, value=value, rv=_unmasked_rv(factor.rv))
         else:
             found[rv.name] = factor
     return found
@@ -38,6 +39,12 @@ def observed_factors(graph: ModelGraph) -> dict[str, Factor]:
 def _unmasked(param: Variable) -> Variable:
     is_masked = ops.op_name(param) == "AdvancedSubtensor" and param.owner.inputs[1].type.dtype == "bool"
     return param.owner.inputs[0] if is_masked else param
+
+
+def _unmasked_rv(rv: Variable) -> Variable:
+    if not isinstance(op := rv.owner.op, RandomVariable):
+        return rv
+    return op.make_node(op.rng_param(rv.owner), None, *map(_unmasked, op.dist_params(rv.owner))).outputs[rv.index]
 
 
 def data_variables(graph: ModelGraph, observed: Mapping[str, Factor]) -> dict[str, Variable]:
