@@ -195,7 +195,7 @@ def test_missing_values_in_the_models_own_rows():
     assert updated.log_evidence == pytest.approx(wanted.log_evidence)
 
 
-@pytest.mark.parametrize(("groups", "predictors"), [(1, 1), (1, 7), (3, 7), (40, 1), (40, 7), (900, 2)])
+@pytest.mark.parametrize(("groups", "predictors"), [(1, 1), (1, 9), (3, 9), (40, 1), (60, 9), (900, 2)])
 def test_large_batches_far_from_zero_keep_their_digits(groups, predictors):
     rng, rows = np.random.default_rng(groups), 150_000 if predictors == 1 else 6000
     g, X = rng.integers(groups, size=rows), 2000 + rng.normal(size=(rows, predictors))
@@ -215,6 +215,18 @@ def test_large_batches_far_from_zero_keep_their_digits(groups, predictors):
     slopes, [squares], *_ = np.linalg.lstsq(within[:, :-1], within[:, -1])
     assert posterior.marginal("b").mean() == pytest.approx(slopes, abs=1e-6)
     assert float(posterior.params("tau")["beta"]) == pytest.approx(2 + squares / 2, rel=1e-7)
+
+
+@pytest.mark.parametrize("wrong", [{"x": -1.0}, {"x": 0.0}, {"s": 0.0}, {"s": -1.0}, {"y": 1e200}])
+def test_one_bad_row_in_a_long_batch(wrong):
+    def write():
+        g, x, s = pm.Data("g", [0]), pm.Data("x", [1.0]), pm.Data("s", [1.0])
+        pm.Normal("y", pm.Normal("a", shape=3)[g] + pm.Normal("b") * pt.log(x), s, observed=[0.0])
+
+    batch = pd.DataFrame({"g": np.arange(500) % 3, "x": 2.0, "s": 1.0, "y": np.linspace(0, 1, 500)})
+    batch.loc[77, list(wrong)] = list(wrong.values())
+    with pytest.raises(ValueError, match=r"^y: "):
+        pmc.solve(build(write)).update(batch)
 
 
 def test_summary_of_many_index_columns_and_dependent_values():

@@ -15,8 +15,9 @@ from pymc_conjugate.numerics import distinct_rows
 
 # Factorising after each small batch would cost more than holding this many rows a little longer.
 _PENDING_ROWS = 64
-# Up to this many columns LAPACK gains nothing, and for groups with fewer multiplications than this its calls cost more.
-_NARROW = 4
+# Up to this many columns, LAPACK gains less than the threads of BLAS can lose.
+_NARROW = 8
+# A group with fewer multiplications than this is not worth a call of its own.
 _SMALL_GROUP = 20_000
 
 type Parts = Sequence[np.ndarray]

@@ -29,7 +29,7 @@ from pymc_conjugate.results.distributions.vectors import DirichletMultinomial, s
 
 
 def _poisson(a: np.ndarray, b: np.ndarray) -> Any:
-    """A large `b` loses its digits in SciPy's `p`, so `n` is set to keep the mean. With no exposure, `b` is infinite."""
+    """A large `b` loses its digits in SciPy's `p`, so `n` is set to keep the mean. No exposure makes `b` infinite."""
     is_exposed = np.isfinite(b)
     b = np.where(is_exposed, b, 1.0)
     p = np.minimum(b / (1 + b), 1 - EPSILON)
