@@ -41,6 +41,7 @@ def main():
     bottom.set(xlabel="week", ylabel="probability of the change")
     Path("figures").mkdir(exist_ok=True)
     figure.savefig("figures/change_point.png")
+    print("\nSaved figures/change_point.png")
 
 
 if __name__ == "__main__":

@@ -50,3 +50,4 @@ figure.suptitle("Each method over the exact posterior (grey)")
 
 Path("figures").mkdir(exist_ok=True)
 figure.savefig("figures/mean_field.png", dpi=120)
+print("\nSaved figures/mean_field.png")
