@@ -9,11 +9,12 @@ import pytensor.tensor as pt
 import pytest
 from arviz_stats.base import array_stats
 from helpers import PYTHON, QUIET, assert_matches, build, quadrature
-from scipy import special
+from scipy import special, stats
 
 import pymc_conjugate as pmc
 from pymc_conjugate.engines import laplace
 from pymc_conjugate.engines.laplace import hamiltonian, independent, moves
+from pymc_conjugate.engines.laplace.bend import Bend
 from pymc_conjugate.errors import DerivationWarning
 from pymc_conjugate.families.responses import Logit
 from pymc_conjugate.planning.glm import merged_rows
@@ -142,22 +143,55 @@ def test_evidence_matches_quadrature(write):
     assert abs(value - quadrature(model, *MODELS[write]).log_evidence) < 4.5 * error
 
 
-def test_hundreds_of_small_groups_match_quadrature_group_by_group():
-    rng = np.random.default_rng(0)
-    successes = rng.binomial(3, special.expit(rng.normal(0, 2, 600)))
-    with pm.Model():
-        u = pm.Normal("u", 0, pm.HalfNormal("sigma", 3), shape=600)
-        pm.Binomial("y", 3, logit_p=u, observed=successes)
-        posterior = pmc.sample(400, **QUIET).posterior
-    assert posterior.attrs["conjugate_kernel"] == "hamiltonian"
+SUCCESSES = np.random.default_rng(0).binomial(3, special.expit(np.random.default_rng(1).normal(0, 2, 600)))
+
+
+def small_groups():
+    pm.Binomial("y", 3, logit_p=pm.Normal("u", 0, pm.HalfNormal("sigma", 3), shape=600), observed=SUCCESSES)
+
+
+@pytest.mark.parametrize("kernel", ["independence", "hamiltonian"])
+def test_hundreds_of_small_groups_match_quadrature_group_by_group(kernel, request):
+    if kernel == "hamiltonian":
+        request.getfixturevalue("only_hamiltonian")
+    posterior = pmc.sample(400, model=build(small_groups), **QUIET).posterior
+    assert posterior.attrs["conjugate_kernel"] == kernel
     sigma, z, k = np.linspace(1, 3.5, 200), np.linspace(-7, 7, 281), np.arange(4)[:, None, None]
     effect = sigma[:, None] * z
     cells = np.exp(k * effect - 3 * np.logaddexp(0, effect) - z**2 / 2)
-    weights = special.softmax(np.bincount(successes) @ np.log(cells.sum(axis=2)) - sigma**2 / 18)
+    weights = special.softmax(np.bincount(SUCCESSES) @ np.log(cells.sum(axis=2)) - sigma**2 / 18)
     assert_matches(posterior["sigma"], weights @ sigma, np.sqrt(weights @ sigma**2 - (weights @ sigma) ** 2))
     mean, square = ((cells * effect**power).sum(axis=2) / cells.sum(axis=2) @ weights for power in (1, 2))
-    assert_matches(posterior["u"][..., :12], mean[successes[:12]], np.sqrt(square - mean**2)[successes[:12]])
+    assert_matches(posterior["u"][..., :12], mean[SUCCESSES[:12]], np.sqrt(square - mean**2)[SUCCESSES[:12]])
     assert array_stats.ess(posterior["sigma"].values) > 200
+
+
+def test_evidence_of_many_small_counts_matches_quadrature():
+    counts = np.random.default_rng(0).poisson(np.random.default_rng(1).lognormal(-1, 1, 200))
+    with pm.Model():
+        effects = pm.HalfNormal("sigma", 2) * pm.Normal("z", shape=200)
+        pm.Poisson("y", pm.math.exp(effects - 1), observed=counts)
+        found = pmc.log_evidence(random_seed=1)
+    sigma, z = np.linspace(0.2, 2.2, 201), np.linspace(-7, 7, 281)
+    cells = stats.poisson.pmf(np.arange(counts.max() + 1)[:, None, None], np.exp(sigma[:, None] * z - 1))
+    joint = np.bincount(counts) @ np.log(cells @ stats.norm.pdf(z) * 0.05) + stats.halfnorm.logpdf(sigma, scale=2)
+    assert found.value == pytest.approx(special.logsumexp(joint) + np.log(0.01), abs=4 * found.error)
+    assert found.error < 0.01
+
+
+def test_weights_that_are_uneven_only_in_a_tail_are_not_trusted(monkeypatch):
+    bent = Bend.__call__
+
+    def astray_in_the_upper_tail(self, points, white):
+        moved = white + 0.1 * (self.mode.distance(points) > 1.5) * (points > self.mode.point)[:, 0]
+        found, log_ratio = bent(self, points, moved)
+        return found, log_ratio + (white**2 - moved**2).sum(axis=0) / 2
+
+    monkeypatch.setattr(Bend, "__call__", astray_in_the_upper_tail)
+    model = build(small_groups)
+    assert pmc.sample(100, model=model, **QUIET).posterior.attrs["conjugate_kernel"] == "hamiltonian"
+    with pytest.raises(pmc.NotConjugateError, match="fits poorly"):
+        pmc.log_evidence(model, random_seed=1)
 
 
 @pytest.mark.parametrize("kernel", ["independence", "hamiltonian"])

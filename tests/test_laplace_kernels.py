@@ -7,11 +7,13 @@ import numpy as np
 import pymc as pm
 import pytest
 from arviz_stats.base import array_stats
-from scipy import special
+from scipy import special, stats
 
 from pymc_conjugate.engines.independence.chains import Chains
+from pymc_conjugate.engines.independence.modes import Mode
 from pymc_conjugate.engines.laplace import independent, moves
 from pymc_conjugate.engines.laplace.approximation import approximate
+from pymc_conjugate.engines.laplace.bend import Bend
 from pymc_conjugate.engines.laplace.whitened import Whitened
 from pymc_conjugate.engines.options import Options
 from pymc_conjugate.planning.glm.sites import SiteConditional
@@ -52,7 +54,7 @@ def worst_drift(cases, move):
         white = np.linalg.solve(np.stack(axes, axis=2) - mean[..., None], (u - mean)[..., None])[..., 0]
         with np.errstate(all="ignore"):
             walkers = moves.Walkers(model, log_sigma[:, None], white.T)
-            for _ in range(4):
+            for _ in range(8):
                 move(walkers, proposal, rng)
         assert np.mean(np.abs(walkers.elements[:2].T - u) > 1e-6) > 0.5
         changes.append(statistics(walkers.points[:, 0], walkers.elements[:2].T, y) - statistics(log_sigma, u, y))
@@ -105,6 +107,16 @@ def test_gradient_is_that_of_the_remainder(cases):
     np.testing.assert_allclose(found, (np.array(ups) - downs) / 2e-6, atol=1e-6)
 
 
+def test_any_bend_is_increasing_and_weighed_by_its_slope():
+    rng, white = np.random.default_rng(0), np.linspace(-9, 9, 2001)[None]
+    for point in rng.normal(0, 3, 30):
+        bend = Bend(rng.normal(size=(4, 1, 3)), Mode(np.zeros(1), 0.0, np.eye(1)))
+        ([bent], log_ratio), ([nearby], _) = (bend(np.full((2001, 1), point), white + h) for h in (0, 1e-6))
+        assert np.all(nearby > bent)
+        wanted = stats.norm.logpdf(bent) + np.log((nearby - bent) / 1e-6) - stats.norm.logpdf(white[0])
+        np.testing.assert_allclose(log_ratio, wanted, atol=1e-4)
+
+
 def worst_gap(cases, tries, monkeypatch):
     """How many standard errors whole runs of the independence kernel are from the exact draws, pooled over the data."""
     monkeypatch.setattr(independent, "_tries", lambda *_: tries)
@@ -123,6 +135,13 @@ def worst_gap(cases, tries, monkeypatch):
 @pytest.mark.parametrize("tries", [1, 3])
 def test_independence_kernel_gives_the_joint_distribution(cases, tries, monkeypatch):
     assert worst_gap(cases, tries, monkeypatch) < LIMIT
+
+
+def test_independence_kernel_gives_the_joint_distribution_under_a_poor_bend(cases, monkeypatch):
+    coefficients = np.array([[-0.5, 0.1, 0], [1.2, 0, 0.02], [0.25, -0.05, 0], [-0.2, 0, 0]])[:, None].repeat(2, axis=1)
+    for model, proposal, *_ in cases:
+        monkeypatch.setattr(model, "bend", Bend(coefficients, proposal.modes[0]))
+    assert worst_gap(cases, 1, monkeypatch) < LIMIT
 
 
 @pytest.mark.parametrize("tries", [1, 3])

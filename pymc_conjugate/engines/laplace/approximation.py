@@ -5,7 +5,9 @@ import numpy as np
 from pymc_conjugate.engines.independence.modes import Mode, climb
 from pymc_conjugate.engines.independence.proposal import Proposal
 from pymc_conjugate.engines.independence.target import Target
+from pymc_conjugate.engines.laplace.bend import fit_bend
 from pymc_conjugate.engines.laplace.newton import SiteFit
+from pymc_conjugate.engines.laplace.rivals import has_heavy_tails
 from pymc_conjugate.engines.laplace.whitened import Whitened
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import State, batch_size, select, slices
@@ -22,7 +24,7 @@ _NO_FIT = "no Laplace approximation was found"
 
 
 def _target(model: Whitened, rng: np.random.Generator, cores: int) -> Target:
-    """The hyperparameters' density, with the remainder averaged over two opposite values of the white coordinates."""
+    """The hyperparameters' density, with the block's log weight averaged over two opposite values of the white coordinates."""
     route, white = model.route, rng.choice([-1.0, 1.0], (model.size, 1))
 
     def of_state(state: State) -> np.ndarray:
@@ -30,8 +32,9 @@ def _target(model: Whitened, rng: np.random.Generator, cores: int) -> Target:
         found = route.marginal.log_density(state, [conditional])
         sides = (white, -white) if model.size else (white,)
         with np.errstate(all="ignore"):
-            elements = (conditional.coloured(np.tile(side, len(found))) for side in sides)
-            return found + sum(map(conditional.remainder, elements)) / len(sides)
+            points = route.space.unconstrain(state) if model.bend else np.zeros(0)
+            weighed = (model.weighed(conditional, points, np.tile(side, len(found))) for side in sides)
+            return found + sum(side.log_weight for side in weighed) / len(sides)
 
     return Target(
         route.marginal.graph,
@@ -102,11 +105,17 @@ def approximate(model: Whitened, rng: np.random.Generator, cores: int) -> Propos
     fit = SiteFit(route, rng)
     if route.space.size:
         target = _target(model, rng, cores)
-        proposal = target.proposal(_modes(fit, target, rng), rng)
+        modes = _modes(fit, target, rng)
+        model.has_heavy_tails = has_heavy_tails(route.block, fit, route.space.constrain(modes[0].point[None])[0], rng)
+        if not Proposal(modes).is_multimodal:
+            model.bend = fit_bend(model, modes[0], rng)
+        proposal = target.proposal(modes, rng)
         _require_finite_predictors(model, proposal)
         state, _ = route.space.constrain(proposal.starts(rng, 3))
     else:
         fit(state)
+        model.has_heavy_tails = has_heavy_tails(route.block, fit, state, rng)
+        model.bend = fit_bend(model, Mode(np.zeros(0), 0.0, np.eye(0)), rng)
     if not np.isfinite(route.marginal.log_density(state)).all():
         raise NotConjugateError(_NO_FIT)
     route.marginal.verify(state, rng)

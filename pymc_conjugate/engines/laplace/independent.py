@@ -9,37 +9,42 @@ from pymc_conjugate.engines.independence.chains import chains_from, log_mean_wei
 from pymc_conjugate.engines.independence.proposal import Proposal, efficiency
 from pymc_conjugate.engines.laplace.whitened import Given, Whitened, log_joint
 from pymc_conjugate.engines.options import Draws, Options
+from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import LOG_2PI, State, logsumexp, pareto_k
 
 _PILOT = 300
 _EVIDENCE_DRAWS = 8000
 _LEAST_EFFICIENCY = 0.2
 _MOST_TRIES, _MOST_THINNING = 8, 6
+# The variance that the block's log weights may have where this share of a hyperparameter's posterior lies beyond.
+_MOST_UNEVEN, _TAIL = 2.0, 0.005
 # For each draw: effective proposals, and the most draws that a chain may spend at one point of a heavy tail.
 _WANTED_SHARE, _LONGEST_STAY = 0.65, 12
 # In array elements: a proposal that costs little beside the rest of a run, and a chain's share of a sweep's calls.
-_CHEAP_WORK, _SWEEP_OVERHEAD = 6000, 200_000
+_CHEAP_WORK, _SWEEP_OVERHEAD = 13_000, 200_000
 # A share of the proposals is Student-t, which keeps the weights bounded where the likelihood flattens out.
 _WIDE_SHARE, _WIDE_DEGREES = 0.06, 4.0
+# With more coordinates than this the share shrinks, because ever fewer such proposals are accepted.
+_WIDE_SIZE = 30
 
 
 def _draw_white(size: int, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """White coordinates, and the log of their proposal's density over the standard Normal's."""
     white, nu = rng.standard_normal((size, count)), _WIDE_DEGREES
-    white *= np.where(rng.random(count) < _WIDE_SHARE, np.sqrt(nu / rng.chisquare(nu, count)), 1)
-    squares = np.square(white).sum(axis=0)
+    share = _WIDE_SHARE * _WIDE_SIZE / max(size, _WIDE_SIZE)
+    white *= np.where(rng.random(count) < share, np.sqrt(nu / rng.chisquare(nu, count)), 1)
+    squares = np.einsum("ij,ij->j", white, white)
     constant = math.lgamma((nu + size) / 2) - math.lgamma(nu / 2) - size / 2 * (math.log(nu * math.pi) - LOG_2PI)
     wide = constant - (nu + size) / 2 * np.log1p(squares / nu) + squares / 2
-    return white, np.logaddexp(math.log1p(-_WIDE_SHARE), math.log(_WIDE_SHARE) + wide)
+    return white, np.logaddexp(math.log1p(-share), math.log(share) + wide)
 
 
-def _try(model: Whitened, given: Given, size: int, rng: np.random.Generator) -> State:
+def _try(model: Whitened, points: np.ndarray, given: Given, rng: np.random.Generator) -> State:
     """One value of the block for each of the given hyperparameters."""
-    white, log_proposal = _draw_white(model.size, size, rng)
-    elements = given.conditional.coloured(white)
-    remainder = given.conditional.remainder(elements)
+    white, log_proposal = _draw_white(model.size, len(points), rng)
+    white, elements, remainder, log_weight = model.weighed(given.conditional, points, white)
     lp = log_joint(given, white, remainder)
-    return {"elements": elements.take(model.recorded, axis=0), "lp": lp, "log_weight": remainder - log_proposal}
+    return {"elements": elements.take(model.recorded, axis=0), "lp": lp, "log_weight": log_weight - log_proposal}
 
 
 def propose(model: Whitened, proposal: Proposal | None, size: int, tries: int, rng: np.random.Generator) -> State:
@@ -50,10 +55,10 @@ def propose(model: Whitened, proposal: Proposal | None, size: int, tries: int, r
     points = proposal.mixture.draw(rng, size) if proposal else np.zeros((size, 0))
     with np.errstate(all="ignore"):
         given = model.given(points)
-        kept = _try(model, given, size, rng)
+        kept = _try(model, points, given, rng)
         log_total = kept["log_weight"]
         for _ in range(tries - 1):
-            found = _try(model, given, size, rng)
+            found = _try(model, points, given, rng)
             log_total = np.logaddexp(log_total, found["log_weight"])
             wins = rng.random(size) < np.exp(found["log_weight"] - log_total)
             kept = {name: np.where(wins, found[name], kept[name]) for name in kept}
@@ -115,6 +120,19 @@ def _needed_thinning(log_weights: np.ndarray) -> int:
     return math.ceil(max(_WANTED_SHARE / efficiency(log_weights), longest_stay / bearable))
 
 
+def _hides_a_tail(model: Whitened, proposal: Proposal | None, rng: np.random.Generator) -> bool:
+    """Whether the block's weights are very uneven towards either end of some hyperparameter.
+
+    Nearly all proposals there would fall far short of their mean weight, so the tail would be missed with no sign.
+    """
+    if proposal is None:
+        return False
+    shares, ends = np.exp(proposal.log_weights - logsumexp(proposal.log_weights)), set()
+    for order in np.argsort(proposal.points, axis=0).T:
+        ends.update(order[np.searchsorted(np.cumsum(shares[order]), [_TAIL, 1 - _TAIL])].tolist())
+    return any(model.unevenness(proposal.points[end], rng) > _MOST_UNEVEN for end in sorted(ends))
+
+
 def _without_nan(log_weights: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(log_weights), -np.inf, log_weights)
 
@@ -152,7 +170,9 @@ def sample(model: Whitened, proposal: Proposal | None, options: Options) -> Draw
     pilot = _proposals(model, proposal, _PILOT, 1, options)
     log_weights = _without_nan(pilot["log_weight"])
     tries = _tries(model, log_weights, proposal.efficiency if proposal else 1.0)
-    if not tries or not (enough := _enough_proposals(model, proposal, tries, options)):
+    if not tries or _hides_a_tail(model, proposal, options.rng):
+        return None
+    if not (enough := _enough_proposals(model, proposal, tries, options)):
         return None
     found, thinning, is_cut = enough
     if (steps := len(found["lp"]) // options.chains) <= thinning:
@@ -174,6 +194,8 @@ def sample(model: Whitened, proposal: Proposal | None, options: Options) -> Draw
 
 def log_evidence(model: Whitened, proposal: Proposal | None, rng: np.random.Generator) -> tuple[float, float]:
     """The log of the proposals' mean weight, and its standard error."""
+    if _hides_a_tail(model, proposal, rng):
+        raise NotConjugateError("the evidence cannot be estimated reliably, because the proposal fits poorly")
     options = Options(draws=_EVIDENCE_DRAWS, chains=1, rng=rng, wanted=())
     log_weights = _proposals(model, proposal, options.size, _MOST_TRIES // 2, options)["log_weight"]
     return log_mean_weight(log_weights, _MOST_TRIES // 2)

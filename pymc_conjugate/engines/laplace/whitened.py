@@ -1,7 +1,7 @@
 """The model's exact density over its hyperparameters and the white coordinates of its Gaussian block."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -9,8 +9,12 @@ from pymc_conjugate.numerics import State
 from pymc_conjugate.planning.glm.sites import SiteConditional
 from pymc_conjugate.planning.laplace import Laplace
 
+if TYPE_CHECKING:
+    from pymc_conjugate.engines.laplace.bend import Bend
+
 # Elements of each latent that is not wanted, which are recorded only to show how the chains mix.
 _WATCHED = 50
+_PROBES = 40
 
 
 class Given(NamedTuple):
@@ -18,6 +22,15 @@ class Given(NamedTuple):
 
     conditional: SiteConditional
     log_density: np.ndarray
+
+
+class Weighed(NamedTuple):
+    """Proposals of the block, with the log of their importance weights given the hyperparameters."""
+
+    white: np.ndarray
+    elements: np.ndarray
+    remainder: np.ndarray
+    log_weight: np.ndarray
 
 
 class Whitened:
@@ -31,6 +44,10 @@ class Whitened:
         The number of white coordinates.
     recorded
         The elements to store for each draw: those of the wanted latents, then a few of the others.
+    bend
+        What proposals of the block are passed through, once it is fitted. The Hamiltonian kernel does not use it.
+    has_heavy_tails
+        Whether Student-t rows are known to put mass where independent proposals of the block would not go.
     given_work, block_work
         Roughly how many array elements one value of the hyperparameters costs, and one of the block given them.
     """
@@ -40,6 +57,8 @@ class Whitened:
         self.block = route.block
         self.space = route.space
         self.size = route.block.basis.size - 1
+        self.bend: Bend | None = None
+        self.has_heavy_tails = False
         self.given_work = route.work if route.space.size else 0
         self.block_work = route.block.row_work + 20 * self.size
         numbers = {name: np.arange(part.start, part.stop) for name, part in route.block.layout.parts.items()}
@@ -54,6 +73,22 @@ class Whitened:
         with np.errstate(invalid="ignore"):
             found = self.route.marginal.log_density(state, [conditional]) + log_jacobian
         return Given(conditional, np.where(np.isfinite(log_jacobian), found, -np.inf))
+
+    def weighed(self, conditional: SiteConditional, points: np.ndarray, white: np.ndarray) -> Weighed:
+        """The block's proposals for standard Normal draws, given the hyperparameters at `points`."""
+        with np.errstate(all="ignore"):
+            white, log_ratio = self.bend(points, white) if self.bend else (white, 0.0)
+            elements = conditional.coloured(white)
+            remainder = conditional.remainder(elements)
+            return Weighed(white, elements, remainder, remainder + log_ratio)
+
+    def unevenness(self, point: np.ndarray, rng: np.random.Generator) -> float:
+        """The variance of the block's log weights at one point, read from their bulk since some may be infinite."""
+        white = rng.standard_normal((self.size, _PROBES))
+        found = self.weighed(self.given(point[None]).conditional, np.tile(point, (_PROBES, 1)), white).log_weight
+        # These quantiles of a Normal lie two standard deviations apart.
+        low, high = np.quantile(np.fmax(found, -1e100), [0.16, 0.84])
+        return float((high - low) / 2) ** 2
 
     def state(self, points: np.ndarray, elements: np.ndarray) -> State:
         """The hyperparameters and the wanted latents, from the recorded elements as (batch, element)."""
