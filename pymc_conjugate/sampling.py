@@ -3,6 +3,7 @@
 import inspect
 import logging
 import operator
+from numbers import Integral
 from typing import Any
 
 import pymc as pm
@@ -69,6 +70,9 @@ def sample(
     >>> tree.posterior.attrs["conjugate_method"]
     'exact'
     """
+    if not isinstance(draws, Integral):
+        advice = " Pass the model as model=." if isinstance(draws, BaseModel) or bambi_models.is_bambi(draws) else ""
+        raise TypeError(f"draws must be a whole number, not {type(draws).__name__}.{advice}")
     if data is not None:
         return _sample_with_data(draws, method, model, data, keywords)
     if bambi_models.is_bambi(model):

@@ -266,3 +266,10 @@ def test_variables_with_one_reason_share_a_line():
         with pytest.raises(pmc.NotConjugateError, match="\na, b: it is not under a logit") as caught:
             pmc.sample(method="laplace")
     assert list(caught.value.reasons) == ["a", "b"]
+
+
+def test_a_model_in_place_of_the_draws_is_named():
+    with pm.Model() as model:
+        pm.Normal("x")
+    with pytest.raises(TypeError, match="Pass the model as model="):
+        pmc.sample(model)
