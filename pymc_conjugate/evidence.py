@@ -8,6 +8,7 @@ from pymc.model.core import BaseModel
 from pymc.util import RandomState, get_random_generator
 
 from pymc_conjugate.engines.options import engine_of
+from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.density import require_normalised
 from pymc_conjugate.planning.planner import Planner
 
@@ -94,9 +95,13 @@ def log_evidence(model: BaseModel | None = None, *, random_seed: RandomState = N
     """
     planner = Planner(model)
     require_normalised(planner.graph)
-    route = planner.route("exact", "laplace", "collapsed")
-    value, error = engine_of(route).log_evidence(route, get_random_generator(random_seed))
-    return Evidence(value, error, route.method)
+    methods, rng, refusal = ("exact", "laplace", "collapsed"), get_random_generator(random_seed), None
+    for route in planner.routes(*methods, forced=True):
+        try:
+            return Evidence(*engine_of(route).log_evidence(route, rng), route.method)
+        except NotConjugateError as error:
+            refusal = refusal or error
+    raise refusal or planner.refusal(methods[-1])
 
 
 def bayes_factor(model_a: BaseModel, model_b: BaseModel, *, random_seed: RandomState = None) -> BayesFactor:

@@ -274,10 +274,10 @@ def test_an_interrupt_returns_the_draws_so_far(monkeypatch):
 
 
 @pytest.mark.parametrize(("columns", "method"), [(30, "gibbs"), (60, "pymc")])
-def test_long_robust_regressions_go_to_nuts_once_they_are_wide(columns, method):
+def test_long_median_regressions_go_to_nuts_once_they_are_wide(columns, method):
     rng = np.random.default_rng(0)
     design = rng.normal(size=(12_000, columns))
     with pm.Model():
         mean = design @ pm.Normal("beta", shape=columns)
-        pm.StudentT("y", nu=4, mu=mean, sigma=pm.HalfNormal("sigma"), observed=rng.standard_t(4, len(design)))
+        pm.Laplace("y", mean, pm.HalfNormal("scale"), observed=rng.laplace(size=len(design)))
         assert pmc.explain().method == method

@@ -13,6 +13,7 @@ from helpers import build
 import pymc_conjugate as pmc
 from pymc_conjugate.errors import DerivationWarning
 from pymc_conjugate.families import beta, dirichlet, gamma, messages, responses, wishart
+from pymc_conjugate.families.student import Student
 from pymc_conjugate.graph import augmentation, mixtures, residuals
 from pymc_conjugate.planning import gaussian, priors, scalar
 from pymc_conjugate.planning.finite import network
@@ -254,6 +255,12 @@ student = glm(lambda eta: pm.StudentT("y", nu=4, mu=eta, observed=SIZES))
 laplace = glm(lambda eta: pm.Laplace("y", eta, 1, observed=SIZES))
 censored = glm(lambda eta: pm.Censored("y", pm.Normal.dist(eta), None, 2, observed=SIZES.clip(max=2)))
 
+
+def robust_groups():
+    y = np.random.default_rng(0).standard_t(4, (20, 20))
+    pm.StudentT("y", nu=4, mu=pm.Normal("x", shape=20), sigma=1, observed=y)
+
+
 ROUTES = {
     "exact: block below a change point": (change_point, rate_terms("Poisson", 1)),
     "exact: tables": (hidden_states, wrapped(network, "additive_terms", lambda terms: [1.03 * x for x in terms])),
@@ -264,6 +271,7 @@ ROUTES = {
     "laplace: cloglog": (cloglog, likelihood(responses.Cloglog)),
     "laplace: Poisson": (poisson, likelihood(responses.Poisson)),
     "laplace: NegativeBinomial": (overdispersed, likelihood(responses.NegativeBinomial)),
+    "laplace: StudentT": (robust_groups, likelihood(Student)),
     "gibbs: Gaussian": (unknown_noise, gaussian_rows()),
     "gibbs: Gamma": (unknown_shape, rate_terms("Poisson", 0)),
     "gibbs: labels": (mixture, wrapped(mixtures.LabelOdds, "__call__", lambda odds: 1.03 * odds)),

@@ -13,6 +13,7 @@ from pymc_conjugate.graph.expressions import Expressions, postorder
 from pymc_conjugate.graph.model import Factor
 
 RESPONSES = frozenset({"Bernoulli", "Binomial", "Poisson", "NegativeBinomial"})
+ROBUST_RESPONSES = frozenset({"StudentT", "Cauchy"})
 
 # Op -> link, and (shift, scale, stretch) such that Op(x) = shift + scale * inverse_link(stretch * x).
 _CURVES = {
@@ -51,10 +52,12 @@ class _Curve(NamedTuple):
 def linear_predictor(
     expressions: Expressions, factor: Factor, is_nonzero: Callable[[Variable], bool] = lambda _: False
 ) -> Predictor | None:
-    """The predictor of one of the `RESPONSES`, or None if its mean is not written with a known inverse link.
+    """The predictor of a response, or None if its mean is not written with a known inverse link.
 
     An unknown may multiply a rate only if `is_nonzero` vouches for it, since its log joins the predictor.
     """
+    if factor.kind in ROBUST_RESPONSES:
+        return Predictor("identity", factor.params["mu" if factor.kind == "StudentT" else "alpha"])
     reader = _Reader(expressions, is_nonzero)
     if factor.kind == "Poisson":
         return reader.rate(factor.params["mu"])
@@ -70,6 +73,14 @@ def linear_predictor(
         if all(ops.op_name(side) == "Log" for side in logs) and reader.are_same(logs[0].owner.inputs[0], size):
             return reader.rate(logs[1].owner.inputs[0])
     return Predictor("log", pt.log(size.astype("float64")) - logit)
+
+
+def dispersions(factor: Factor) -> list[Variable]:
+    """The parameters besides its predictor that a response's likelihood may learn: a size, or a scale and degrees."""
+    if factor.kind == "Cauchy":
+        return [factor.params["beta"], pt.constant(1.0)]
+    slots = {"NegativeBinomial": ["n"], "StudentT": ["sigma", "nu"]}
+    return [factor.params[slot] for slot in slots.get(factor.kind, [])]
 
 
 class _Reader:

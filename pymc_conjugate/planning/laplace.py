@@ -1,4 +1,4 @@
-"""Plans the laplace route: Gaussian latents under logit, probit and log links, and a few other latents."""
+"""Plans the laplace route: Gaussian latents under logit, probit and log links or Student-t rows, and a few other latents."""
 
 import math
 from dataclasses import dataclass
@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.density import Unconstrained
-from pymc_conjugate.graph.inverse_links import RESPONSES, Predictor, linear_predictor
+from pymc_conjugate.graph.inverse_links import RESPONSES, ROBUST_RESPONSES, Predictor, dispersions, linear_predictor
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.graph.ranges import Fact, facts
 from pymc_conjugate.planning.blocks import Candidate
@@ -24,6 +25,8 @@ from pymc_conjugate.text import listed
 
 if TYPE_CHECKING:
     from pymc_conjugate.planning.glm.sites import SiteBlock
+
+_FEW_COEFFICIENTS, _ROWS_PER_COEFFICIENT = 16, 8
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,6 +54,12 @@ class Laplace(Route):
     is_forced: bool
 
 
+def _is_well_informed(graph: ModelGraph, factor: Factor, predictor: Predictor) -> bool:
+    """Whether Student-t rows have many coefficients, and many rows for each. Other such models are swept."""
+    unknowns = graph.size(*graph.expressions.names(graph.expressions.mask(predictor.value)))
+    return unknowns > _FEW_COEFFICIENTS and graph.row_count(factor) >= _ROWS_PER_COEFFICIENT * unknowns
+
+
 def _predictors(graph: ModelGraph) -> dict[Factor, Predictor]:
     """The observed responses whose link is known."""
     expressions, found = graph.expressions, {}
@@ -59,11 +68,11 @@ def _predictors(graph: ModelGraph) -> dict[Factor, Predictor]:
         return Fact.NON_ZERO in facts(graph, var)
 
     for factor in graph.factors.values():
-        if factor.kind in RESPONSES and factor.weight is None and graph.row_count(factor):
+        if factor.kind in RESPONSES | ROBUST_RESPONSES and factor.weight is None and graph.row_count(factor):
             data = [factor.value, factor.params["n"] if factor.kind == "Binomial" else None]
             if not expressions.mask(*data) and (predictor := linear_predictor(expressions, factor, is_nonzero)):
                 found[factor] = predictor
-    return found
+    return {k: x for k, x in found.items() if k.kind in RESPONSES or _is_well_informed(graph, k, x)}
 
 
 def _gaussian_candidates(structure: Structure, predictors: dict[Factor, Predictor]) -> list[Candidate]:
@@ -72,7 +81,7 @@ def _gaussian_candidates(structure: Structure, predictors: dict[Factor, Predicto
         # A dispersion stands where the scale does, so that the latents in it stay out of the block.
         Factor(child.name, "Normal", child.value, {"mu": eta, "sigma": sigma}, pm.Normal.dist(eta, sigma))
         for child, (_, eta) in predictors.items()
-        for sigma in [child.params["n"] if child.kind == "NegativeBinomial" else child.value]
+        for sigma in [pt.mul(child.value, *dispersions(child))]
     ]
     return structure.independent(GaussianSets(structure.graph.rewritten(factors=stand_ins)).candidates)
 
@@ -81,7 +90,10 @@ def plan(structure: Structure, *, forced: bool) -> Laplace:
     """The route, or `NotConjugateError` if it does not apply or, unless forced, if NUTS should be faster."""
     graph, reasons = structure.graph, structure.left_over([])
     if not (predictors := _predictors(graph)):
-        wanted = "it is not under a logit, probit or log link of Bernoulli, Binomial, Poisson or NegativeBinomial data"
+        wanted = (
+            "it is not under a logit, probit or log link of Bernoulli, Binomial, Poisson or NegativeBinomial data, nor"
+            f" among more than {_FEW_COEFFICIENTS} coefficients with {_ROWS_PER_COEFFICIENT} Student-t rows for each"
+        )
         raise NotConjugateError(dict.fromkeys(graph.latents, wanted))
     if discrete := [name for name, latent in graph.latents.items() if latent.discrete]:
         raise NotConjugateError(dict.fromkeys(discrete, "the laplace route takes no discrete latents"))

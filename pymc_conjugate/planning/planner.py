@@ -81,5 +81,9 @@ class Planner:
         """The best of these routes even if it is slow, or `NotConjugateError` with the last one's reasons."""
         for route in self.routes(*methods, forced=True):
             return route
-        refusal = self.refusals[methods[-1]]
-        raise NotConjugateError(refusal.reasons or str(refusal), f"The {methods[-1]} route does not apply:")
+        raise self.refusal(methods[-1])
+
+    def refusal(self, method: str) -> NotConjugateError:
+        """The error for a route that has declined."""
+        found = self.refusals[method]
+        return NotConjugateError(found.reasons or str(found), f"The {method} route does not apply:")

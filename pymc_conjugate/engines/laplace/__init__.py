@@ -6,6 +6,7 @@ from pymc_conjugate.engines.laplace import independent
 from pymc_conjugate.engines.laplace.approximation import approximate
 from pymc_conjugate.engines.laplace.whitened import Whitened
 from pymc_conjugate.engines.options import Draws, Options
+from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.planning.laplace import Laplace
 
 
@@ -13,7 +14,7 @@ def sample(route: Laplace, options: Options) -> Draws:
     """Propose everything at once where the approximation is close enough, and otherwise follow the gradient."""
     model = Whitened(route, options.wanted)
     proposal = approximate(model, options.rng, options.cores)
-    if (found := independent.sample(model, proposal, options)) is not None:
+    if not model.has_heavy_tails and (found := independent.sample(model, proposal, options)) is not None:
         return found
 
     from pymc_conjugate.engines.laplace import hamiltonian
@@ -24,4 +25,7 @@ def sample(route: Laplace, options: Options) -> Draws:
 def log_evidence(route: Laplace, rng: np.random.Generator) -> tuple[float, float]:
     """The log evidence by importance sampling, and its standard error."""
     model = Whitened(route, wanted=())
-    return independent.log_evidence(model, approximate(model, rng, cores=1), rng)
+    proposal = approximate(model, rng, cores=1)
+    if model.has_heavy_tails:
+        raise NotConjugateError("the evidence cannot be estimated reliably, because some effects have heavy tails")
+    return independent.log_evidence(model, proposal, rng)

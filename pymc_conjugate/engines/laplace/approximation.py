@@ -24,7 +24,7 @@ _NO_FIT = "no Laplace approximation was found"
 
 
 def _target(model: Whitened, rng: np.random.Generator, cores: int) -> Target:
-    """The hyperparameters' density, with the block's log weight averaged over two opposite values of the white coordinates."""
+    """The hyperparameters' density, with the block's log weight averaged over two opposite white values."""
     route, white = model.route, rng.choice([-1.0, 1.0], (model.size, 1))
 
     def of_state(state: State) -> np.ndarray:

@@ -4,16 +4,15 @@ import numpy as np
 
 from pymc_conjugate.errors import BadInputError
 from pymc_conjugate.numerics import State
-from pymc_conjugate.planning.glm.sites import SiteConditional
+from pymc_conjugate.planning.glm.sites import HeavySites, SiteConditional
 from pymc_conjugate.planning.laplace import Laplace
 from pymc_conjugate.text import listed
 
 _MOST_STEPS = 60
 _SPREAD_DRAWS = 48
 _RUNAWAY = 1e5
-# On the scale of the predictors: the widest Normal that three nodes can average over, and the longest risky step.
+# In a predictor's units: the widest Normal that three nodes can average over.
 _WIDEST_SPREAD = 1.5
-_LONGEST_STEP = 3.0
 
 
 class SiteFit:
@@ -33,11 +32,11 @@ class SiteFit:
     def __call__(self, state: State) -> None:
         """Fit the block's sites given the hyperparameters."""
         if not self._is_started:
-            self._run(state)
+            self.run(state)
             self._is_started = True
         self._block.recentre(state)
         self._measure_spreads(state)
-        self._run(state)
+        self.run(state)
 
     def _require_bounded(self, conditional: SiteConditional) -> None:
         """Where the data do not bound a Flat latent, each step of Newton's method widens its approximation."""
@@ -56,12 +55,12 @@ class SiteFit:
         with np.errstate(all="ignore"):
             for i, sites in enumerate(self._block.sites):
                 moves = sites.predictors(conditional.features, draws) - sites.predictors(conditional.features, mean)
-                self._spreads[i] = np.fmin(np.sqrt(np.square(moves).mean(axis=0)), _WIDEST_SPREAD)
+                self._spreads[i] = np.fmin(np.sqrt(np.square(moves).mean(axis=0)), _WIDEST_SPREAD * sites.unit)
 
     def _mean(self, conditional: SiteConditional) -> np.ndarray:
         return conditional.elements(np.zeros((len(self._white), 1)))
 
-    def _run(self, state: State) -> None:
+    def run(self, state: State) -> None:
         """Refit until the predictors stay where their sites were fitted."""
         block = self._block
         for step in range(_MOST_STEPS):
@@ -74,13 +73,13 @@ class SiteFit:
             etas = [sites.predictors(features, mean)[0] for sites in block.sites]
             moves = [eta - sites.centre for eta, sites in zip(etas, block.sites, strict=True)]
             gain = sum(sites.precision @ np.square(move) for move, sites in zip(moves, block.sites, strict=True))
-            if step and all(np.abs(move).max() < 0.3 for move in moves) and gain < 0.3 + 0.002 * len(mean):
+            is_near = all(np.all(np.abs(x) < 0.3 * sites.unit) for x, sites in zip(moves, block.sites, strict=True))
+            is_done = step > 0 and is_near and gain < 0.3 + 0.002 * len(mean)
+            if is_done and not any(isinstance(sites, HeavySites) for sites in block.sites):
                 return
             with np.errstate(all="ignore"):
-                for sites, eta, move, spread in zip(block.sites, etas, moves, self._spreads, strict=True):
-                    dispersion = sites.dispersion(features)
-                    # A row that moves ever further to the side of its data may go as far as it likes.
-                    is_safe = sites.tile.response.slope(eta[None], dispersion)[0] * move >= 0
-                    limited = sites.centre + np.clip(move, -_LONGEST_STEP, _LONGEST_STEP)
-                    sites.fit(np.where(is_safe, eta, limited), spread, dispersion)
+                for sites, eta, spread in zip(block.sites, etas, self._spreads, strict=True):
+                    (sites.fit if is_done else sites.advance)(eta, spread, sites.dispersion(features))
             block.refresh()
+            if is_done:
+                return

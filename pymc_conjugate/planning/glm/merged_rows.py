@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pytensor.tensor as pt
 import scipy
 
 from pymc_conjugate.errors import BadInputError, NotConjugateError
 from pymc_conjugate.families.quadratic import scramble
 from pymc_conjugate.families.responses import BINOMIAL_LINKS, NegativeBinomial, Poisson, Response
+from pymc_conjugate.families.student import Student
 from pymc_conjugate.graph.design import Design, Layout
 from pymc_conjugate.graph.features import Features
-from pymc_conjugate.graph.inverse_links import Predictor
+from pymc_conjugate.graph.inverse_links import Predictor, dispersions
 from pymc_conjugate.graph.model import Factor, ModelGraph
 from pymc_conjugate.numerics import compact, distinct_rows, slices
 
@@ -53,16 +55,17 @@ def read_tiles(
     if np.isnan(offset).any() or np.isnan(matrix.data).any():
         raise BadInputError(f"{child.name}: the data in its linear predictor must be finite, but there is nan.")
     trials = by_row(expressions.value(child.params["n"]) if child.kind == "Binomial" else 1)
-    scale, feature = by_row(1), by_row(0, int)
-    if child.kind == "NegativeBinomial":
-        coefficient, values, index = features.separate(child.params["n"])
-        scale, feature = by_row(coefficient), by_row(features.of(values, index), int)
+    separated = [features.separate(var) for var in dispersions(child) or [pt.constant(1.0)]]
+    scale = np.array([by_row(part.coefficient) for part in separated])
+    feature = np.array([by_row(features.of(part.values, part.index), int) for part in separated])
+    if predictor.link == "identity":
+        offset = offset - counts
     # No trials, or no exposure and so no count, is no information.
     kept = np.flatnonzero((trials > 0) & ~((predictor.link == "log") & (offset == -np.inf) & (counts == 0)))
     if not (np.isfinite(offset[kept]).all() and np.isfinite(matrix.data).all() and np.isfinite(scale).all()):
         raise NotConjugateError(f"the linear predictor or dispersion of {child.name} is infinite in some rows")
     # Exposures add up, so Poisson rows merge whatever their offsets.
-    keys = [scale, feature] + [offset] * (child.kind != "Poisson")
+    keys = [*scale, *feature] + [offset] * (child.kind != "Poisson")
     _, first, place = np.unique(_hashes(matrix, keys)[kept], return_index=True, return_inverse=True)
     # In order of first appearance, so that sorted data are read in sequence.
     place = np.argsort(np.argsort(first))[place]
@@ -71,16 +74,18 @@ def read_tiles(
         bounds = starts[part.start : part.stop + 1]
         rows, leaders = order[bounds[0] : bounds[-1]], order[bounds[:-1]]
         within, merged_offset = np.repeat(np.arange(len(leaders)), np.diff(bounds)), offset[leaders]
-        kinds, kind = distinct_rows(scale[rows], feature[rows])
+        kinds, kind = distinct_rows(*scale[:, rows], *feature[:, rows])
         response: Response
         if child.kind == "Poisson":
             merged_offset = np.logaddexp.reduceat(offset[rows], bounds[:-1] - bounds[0])
             response = Poisson(within, counts[rows], offset[rows] - merged_offset[within])
         elif child.kind == "NegativeBinomial":
             response = NegativeBinomial(within, counts[rows], kind)
+        elif predictor.link == "identity":
+            response = Student(within, kind)
         else:
             response = BINOMIAL_LINKS[predictor.link](within, counts[rows], trials[rows])
-        dispersion = scale[rows[kinds]], feature[rows[kinds]]
+        dispersion = scale[:, rows[kinds]].ravel(), feature[:, rows[kinds]].ravel()
         yield Tile(*_used_columns(matrix[leaders], layout), merged_offset, response, dispersion)
 
 

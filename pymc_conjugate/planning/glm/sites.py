@@ -12,6 +12,7 @@ import pytensor.tensor as pt
 import scipy
 
 from pymc_conjugate.families.elimination import Factorisation
+from pymc_conjugate.families.student import Student
 from pymc_conjugate.graph.design import Terms
 from pymc_conjugate.graph.inverse_links import Predictor
 from pymc_conjugate.graph.model import Factor, ModelGraph
@@ -25,13 +26,22 @@ _CACHED_ELEMENTS = 1 << 15
 _NODES, _NODE_WEIGHTS = np.array([[-(3**0.5)], [0.0], [3**0.5]]), np.array([1, 4, 1]) / 6
 # A badly fitted row has slope but no curvature. Its site is kept this near, so that no huge squares cancel.
 _FARTHEST_SITE = 1000.0
+_LONGEST_STEP = 3.0
+_FAINT = 1e-8
 
 
 class Sites:
     """A tile's rows, each with the site `exp(-precision * (eta - mean)**2 / 2)` that was fitted at `centre`.
 
     Features and elements are arrays of (number, batch), predictors of (batch, row).
+
+    Attributes
+    ----------
+    unit
+        The change in a predictor over which its likelihood bends.
     """
+
+    unit: np.ndarray | float = 1.0
 
     def __init__(self, tile: Tile, constant: int) -> None:
         self.tile = tile
@@ -58,8 +68,15 @@ class Sites:
         slope = _NODE_WEIGHTS @ response.slope(nodes, dispersion)
         curvature = _NODE_WEIGHTS @ response.curvature(nodes, dispersion)
         self.centre = centre
-        self.precision = np.maximum(curvature, np.abs(slope) / _FARTHEST_SITE + TINY**0.5)
+        self.precision = np.maximum(curvature, np.abs(slope) / (_FARTHEST_SITE * self.unit) + TINY**0.5)
         self._mean = centre + slope / self.precision
+
+    def advance(self, eta: np.ndarray, spread: np.ndarray | float, dispersion: np.ndarray) -> None:
+        """Take one step of a search for the mode, towards these predictors."""
+        move = eta - self.centre
+        # A row that moves ever further to the side of its data may go as far as it likes.
+        is_safe = self.tile.response.slope(eta[None], dispersion)[0] * move >= 0
+        self.fit(np.where(is_safe, eta, self.centre + np.clip(move, -_LONGEST_STEP, _LONGEST_STEP)), spread, dispersion)
 
     def chunks(self) -> Iterator[tuple[Terms, np.ndarray, np.ndarray]]:
         """The sites as weighted residuals, for the block to reduce."""
@@ -106,6 +123,42 @@ class Sites:
         return self._by_element @ self._times_features(features, self._transposed @ slopes.T)
 
 
+class HeavySites(Sites):
+    """Student-t rows. Their curvature can be negative, so the search for the mode reweights least squares."""
+
+    def __init__(self, tile: Tile, constant: int, response: Student) -> None:
+        super().__init__(tile, constant)
+        self._response, self.unit = response, float(tile.offset.std()) or 1.0
+        self.precision = response.repeats / self.unit**2
+
+    def advance(self, eta: np.ndarray, spread: np.ndarray | float, dispersion: np.ndarray) -> None:
+        """Take one step of a search for the mode, towards these predictors."""
+        self.unit = self._response.scale(dispersion)[0]
+        self.centre, self._mean = eta, np.zeros(len(eta))
+        self.precision = np.maximum(self._response.weight(eta[None], dispersion)[0], TINY**0.5)
+
+    def weaken(self) -> None:
+        """Leave the block to its prior, wherever that has a say."""
+        self.precision, self._mean = _FAINT * self._response.repeats / self.unit**2, np.zeros(len(self.centre))
+
+    def peak_curvature(self, features: np.ndarray) -> np.ndarray:
+        """Each row's curvature where it is fitted exactly."""
+        return self._response.curvature(self._response.start()[None], self.dispersion(features))[0]
+
+    def outliers(self, eta: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """The rows that are so far from these predictors that they could raise a mode of their own."""
+        return np.flatnonzero(np.abs(eta) > 2 * self._response.reach(self.dispersion(features))[0])
+
+    def forms(self, features: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The gradients of some rows' predictors in the elements, as (element, row)."""
+        design = scipy.sparse.csr_array(self.tile.design[rows]).toarray()
+        return self._by_element @ self._times_features(features, design.T)
+
+
+def _sites(tile: Tile, constant: int) -> Sites:
+    return HeavySites(tile, constant, tile.response) if isinstance(tile.response, Student) else Sites(tile, constant)
+
+
 class SiteBlock(GaussianBlock):
     """Gaussian latents with their Gaussian factors, and with sites for the children that have a predictor.
 
@@ -125,7 +178,7 @@ class SiteBlock(GaussianBlock):
         super().__init__(graph, names, parts)
         for child, predictor in predictors.items():
             tiles = read_tiles(graph, child, predictor, self.layout, self.features)
-            self.sites += [Sites(tile, self.layout.constant) for tile in tiles]
+            self.sites += [_sites(tile, self.layout.constant) for tile in tiles]
         self._designs += self.sites  # type: ignore[arg-type]
         self._evaluate, self._program = self.features.evaluator()
         self.row_work = sum(sites.work for sites in self.sites)
@@ -168,7 +221,11 @@ class SiteConditional(GaussianConditional):
     def gradient(self, elements: np.ndarray) -> np.ndarray:
         """The remainder's gradient in the white coordinates."""
         found = sum((sites.gradient(self.features, elements) for sites in self.block.sites), np.zeros(elements.shape))
-        return self.factorisation.whiten(found if self._pull_back is None else self._pull_back @ found)
+        return self.whitened_gradient(found)
+
+    def whitened_gradient(self, gradient: np.ndarray) -> np.ndarray:
+        """A gradient in the elements as one in the white coordinates."""
+        return self.factorisation.whiten(gradient if self._pull_back is None else self._pull_back @ gradient)
 
     def scatter(self, rng: np.random.Generator, size: int) -> tuple[State, np.ndarray]:
         """Points with the log of the model's density over `log_evidence`, which the check compares with its own."""
@@ -177,7 +234,7 @@ class SiteConditional(GaussianConditional):
         mean, elements, reach = self.coloured(0 * white), self.coloured(white), np.ones(size)
         for sites in self.block.sites:
             moves = sites.predictors(self.features, elements) - sites.predictors(self.features, mean)
-            reach = np.maximum(reach, np.abs(moves).max(axis=1))
+            reach = np.maximum(reach, np.abs(moves / sites.unit).max(axis=1))
         elements = self.coloured(white / reach)
         log_density = self.remainder(elements) - np.square(white / reach).sum(axis=0) / 2 - self.log_volume
         return self.block.split(elements), log_density
