@@ -10,6 +10,7 @@ from pymc.model.core import BaseModel
 from pymc.util import RandomState, get_random_generator
 from xarray import DataArray, Dataset, DataTree
 
+from pymc_conjugate.engines.batches import in_batches
 from pymc_conjugate.engines.collapsed import draw_blocks
 from pymc_conjugate.engines.collapsed_nuts.typical import survey_of
 from pymc_conjugate.engines.options import Options
@@ -18,13 +19,16 @@ from pymc_conjugate.graph.density import Unconstrained
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.numerics import State, select
 from pymc_conjugate.planning.forward import draw_forward
-from pymc_conjugate.planning.marginal import Marginal
+from pymc_conjugate.planning.gaussian import GaussianBlock
+from pymc_conjugate.planning.marginal import Marginal, is_spoilt
 from pymc_conjugate.planning.planner import Planner
 from pymc_conjugate.results.completion import needed_latents
 from pymc_conjugate.results.tree import build_tree, data_groups
+from pymc_conjugate.text import listed
 
 # Constant data of a collapsed model, so that it reaches the tree whichever of PyMC's samplers makes that.
 _CHECKSUM = "collapsed_data_checksum"
+_MOST_RECENTRINGS = 5
 
 
 def collapse(model: BaseModel | None = None) -> pm.Model:
@@ -99,7 +103,8 @@ def recover(
     Raises
     ------
     ValueError
-        If the tree lacks a variable of the collapsed model, or if the model's data have changed.
+        If the tree lacks a variable of the collapsed model, if the model's data have changed, or if a Gaussian block
+        has no distribution at some draws.
 
     Examples
     --------
@@ -121,6 +126,9 @@ def recover(
     options = Options(draws, chains, rng, needed_latents(planner, var_names, chains * draws))
     last = select(state, slice(-1, None))
     marginal.recentre(last)
+    for block in marginal.blocks:
+        if isinstance(block, GaussianBlock):
+            _make_accurate(block, state, options.size)
     marginal.verify(last, rng)
     state |= draw_blocks(marginal, state, marginal.work(last), options)
     state = draw_forward(graph, [name for name in planner.forward if name in options.wanted], state, options.size, rng)
@@ -139,6 +147,26 @@ def _marginal(planner: Planner) -> Marginal:
     if not chosen:
         raise NotConjugateError(reasons)
     return Marginal(structure.graph, [candidate.build() for candidate in chosen])
+
+
+def _make_accurate(block: GaussianBlock, state: State, size: int) -> None:
+    """Recentre the block until rounding spoils it at no draw, as it does where a centred effect's scale is tiny."""
+
+    def check(part: slice, _: object) -> State:
+        conditional = block.condition(select(state, part))
+        integral = conditional.log_evidence
+        return {"": ~np.isfinite(integral) | is_spoilt(integral, conditional.noise)}
+
+    for _ in range(_MOST_RECENTRINGS):
+        spoilt = np.flatnonzero(in_batches(check, size, block.work(select(state, slice(1))))[""])
+        if not len(spoilt):
+            return
+        if not block.recentre(select(state, spoilt[:1])):
+            break
+    raise BadInputError(
+        f"{listed(list(block.names))} cannot be recovered for {len(spoilt)} of the draws, at which a parameter is"
+        " invalid or too extreme to compute with."
+    )
 
 
 def _checksum(graph: ModelGraph) -> int:

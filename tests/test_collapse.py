@@ -314,6 +314,20 @@ def test_recover_follows_labels_that_were_sorted_or_transposed():
     assert abs(found["x"] - found["centre"]).max() < 0.01
 
 
+@pytest.mark.parametrize("tau", [1e-7, 1e-10])
+def test_recover_is_accurate_at_a_scale_far_below_the_other_draws(tau):
+    found = pmc.recover(tree_of(tau=[tau] * 4000 + [5.0]), build(schools), random_seed=1)["posterior"]["mu"]
+
+    precision = np.sum(ERRORS**-2) + 1 / 25
+    assert_matches(found[:, :-1], np.sum(EFFECTS / ERRORS**2) / precision, precision**-0.5)
+
+
+def test_recover_refuses_draws_with_an_invalid_scale():
+    model = build(lambda: pm.Normal("y", pm.Normal("m"), pm.Laplace("s", 1, 1), observed=Y))
+    with pytest.raises(ValueError, match="m cannot be recovered for 1 of"):
+        pmc.recover(tree_of(s=[-1.0, 1.0]), model)
+
+
 def test_an_invalid_scale_has_no_density():
     collapsed = pmc.collapse(build(lambda: pm.Normal("y", pm.Normal("m"), pm.Laplace("s", 1, 1), observed=Y)))
 
