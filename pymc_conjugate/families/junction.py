@@ -88,11 +88,8 @@ class JunctionTree:
     def stages(self) -> list[_Stage]:
         """The cliques, grouped and in order. Nothing of the size of a table is allocated before this."""
         cliques = self._cliques
-        turn, buckets, forms = (
-            {clique.site: i for i, clique in enumerate(cliques)},
-            defaultdict(list),
-            defaultdict(list),
-        )
+        turn = {clique.site: i for i, clique in enumerate(cliques)}
+        buckets, forms = defaultdict(list), defaultdict(list)
         for scope, start in self._starts.items():
             if scope:
                 buckets[min(scope, key=turn.__getitem__)].append((scope, start))

@@ -48,6 +48,12 @@ def treatments(network: "Network", chosen: list[Candidate]) -> dict[str, str]:
     return dict.fromkeys(network.names, f"summed out ({how}), then drawn exactly") | blocks
 
 
+def integrating(chosen: list[Candidate], joint: str) -> str:
+    """A route summary's clause about the blocks, after `joint`; nothing if there are none."""
+    names = [name for candidate in chosen for name in candidate.names]
+    return f"{joint} integrating out {listed(names)}" if names else ""
+
+
 def require_affordable(network: "Network") -> None:
     """Raise `NotConjugateError` if the tables that read no continuous latent would take too long to fill."""
     if (work := network.fixed_work()) > MOST_WORK:
@@ -96,11 +102,9 @@ def _solved(graph: ModelGraph, names: list[str], chosen: list[Candidate]) -> Dis
     if np.isinf(log_evidence):
         raise impossible(network)
     network.verify({}, rng, posterior)
-    integrated = [name for candidate in chosen for name in candidate.names]
-    integrating = f" and integrating out {listed(integrated)}" if integrated else ""
     return Discrete(
         method="exact",
-        summary=f"independent draws, by summing over {listed(names)}{integrating}",
+        summary=f"independent draws, by summing over {listed(names)}{integrating(chosen, ' and')}",
         treatments=treatments(network, chosen),
         reasons={},
         network=network,

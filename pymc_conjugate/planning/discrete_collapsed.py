@@ -8,7 +8,7 @@ import numpy as np
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph.density import Unconstrained
 from pymc_conjugate.planning.collapsed import MOST_HYPERPARAMETERS, Collapsed, valid_state
-from pymc_conjugate.planning.discrete import finite_latents, require_affordable, shown_to_user, treatments
+from pymc_conjugate.planning.discrete import finite_latents, integrating, require_affordable, shown_to_user, treatments
 from pymc_conjugate.planning.structure import Structure
 from pymc_conjugate.text import listed
 
@@ -87,11 +87,9 @@ def plan(structure: Structure, *, forced: bool) -> DiscreteCollapsed:
         require_cheap(work)
         marginal = SummedMarginal(network)
         marginal.verify(valid_state(marginal, space, rng), rng)
-    integrated = [name for candidate in chosen for name in candidate.names]
-    integrating = f", integrating out {listed(integrated)}" if integrated else ""
     return DiscreteCollapsed(
         method="collapsed",
-        summary=f"summing out {listed(names)}{integrating} and sampling {listed(list(reasons))}",
+        summary=f"summing out {listed(names)}{integrating(chosen, ',')} and sampling {listed(list(reasons))}",
         treatments=treatments(network, chosen) | dict.fromkeys(reasons, "sampled from its marginal posterior"),
         reasons=reasons,
         marginal=marginal,

@@ -118,8 +118,14 @@ class _Side(NamedTuple):
 class _SwitchedQuadratic(Quadratic):
     """A quadratic form with further entries that are looked up by the change point's position."""
 
-    def __init__(self, sums: Mapping[tuple[int, ...], np.ndarray], position: int, *arguments: Any) -> None:
-        size, chunks, also = arguments
+    def __init__(
+        self,
+        sums: Mapping[tuple[int, ...], np.ndarray],
+        position: int,
+        size: int,
+        chunks: Iterable[Rows],
+        also: tuple[np.ndarray, np.ndarray],
+    ) -> None:
         i, j, *self._features = np.array(list(sums), dtype=int).reshape(-1, 5).T
         super().__init__(size, chunks, (np.append(also[0], i), np.append(also[1], j)))
         self._entries = np.searchsorted((self.i - self.j) * size + self.j, (i - j) * size + j)

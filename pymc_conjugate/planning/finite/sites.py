@@ -75,8 +75,7 @@ class Sites:
 
     def count(self, sites: np.ndarray) -> int:
         """The number of joint values of some sites, or a number past every limit."""
-        sizes = self.sizes[sites]
-        return math.prod(sizes[sizes > 1][:64].tolist())
+        return joint_count(self.sizes[sites])
 
     def values(self, name: str) -> np.ndarray:
         """Every value of a latent with one element, as a batch."""
@@ -95,6 +94,11 @@ class Sites:
         """The latents' values at some places in the list of their joint values."""
         sizes = self.sizes[self.of(names)]
         return self.state(names, places // strides(sizes)[:, None] % sizes[:, None])
+
+
+def joint_count(sizes: np.ndarray) -> int:
+    """The number of entries in a table of this shape, or a number past every limit."""
+    return math.prod(sizes[sizes > 1][:64].tolist())
 
 
 def strides(sizes: np.ndarray) -> np.ndarray:

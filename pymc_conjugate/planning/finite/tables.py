@@ -10,7 +10,7 @@ import numpy as np
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.families.triangulation import MOST_ENTRIES, too_wide
 from pymc_conjugate.numerics import State, batch_size, distinct_rows, select, slices
-from pymc_conjugate.planning.finite.sites import Sites, strides
+from pymc_conjugate.planning.finite.sites import Sites, joint_count, strides
 
 # In array elements: how much of a table is computed at once.
 _CHUNK_WORK = 1 << 23
@@ -96,7 +96,7 @@ class Enumerated:
         colours, used = _colours(rows, len(sites.sizes)), rows[rows >= 0]
         self._lengths = np.ones(rows.shape[1] + colours.max(initial=0) + 1, dtype=np.int64)
         np.maximum.at(self._lengths, colours[used], sites.sizes[used])
-        self.evaluations = math.prod(self._lengths[self._lengths > 1][:64].tolist())
+        self.evaluations = joint_count(self._lengths)
         if self.evaluations * len(rows) > MOST_ENTRIES:
             raise too_wide(f"{rows.shape[1] - 1} or more", self.evaluations * len(rows))
         self._strides, self._colours = strides(self._lengths), colours[self._own]
