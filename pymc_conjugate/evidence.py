@@ -98,9 +98,11 @@ def log_evidence(model: BaseModel | None = None, *, random_seed: RandomState = N
     methods, rng, refusal = ("exact", "laplace", "collapsed"), get_random_generator(random_seed), None
     for route in planner.routes(*methods, forced=True):
         try:
-            return Evidence(*engine_of(route).log_evidence(route, rng), route.method)
-        except NotConjugateError as error:
-            refusal = refusal or error
+            value, error = engine_of(route).log_evidence(route, rng)
+        except NotConjugateError as declined:
+            refusal = refusal or declined
+        else:
+            return Evidence(value, error, route.method)
     raise refusal or planner.refusal(methods[-1])
 
 
