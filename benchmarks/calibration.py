@@ -8,6 +8,9 @@ import argparse
 import sys
 import time
 import zlib
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +25,7 @@ from matplotlib.figure import Figure
 from pymc.logprob.basic import conditional_logp
 from pytensor.compile.mode import Mode
 from pytensor.graph import vectorize_graph
+from threadpoolctl import threadpool_limits
 
 import pymc_conjugate as pmc
 
@@ -32,11 +36,12 @@ _DEGREES = 4
 
 
 class Ranks(NamedTuple):
-    """Ranks scaled to (0, 1), as (simulation, quantity), and how many simulations the route refused."""
+    """Ranks scaled to (0, 1), as (simulation, quantity), how many simulations were refused, and what ran in the rest."""
 
     quantities: list[str]
     values: np.ndarray
     refused: int
+    kernels: Counter
 
     def p_values(self):
         """Neyman's smooth test of uniformity, which is sensitive to errors of location, spread, skew and tails."""
@@ -66,7 +71,7 @@ def simulate(name, simulations, seed=0):
         declare(None)
     latents = [rv for rv in prior.free_RVs if rv.name != "y"]
     log_likelihood = _log_likelihood(prior, latents)
-    thinning, ranks = 1 if route == "exact" else _THINNING, []
+    thinning, ranks, kernels = 1 if route == "exact" else _THINNING, [], Counter()
     for y, *truth in zip(*pm.draw([prior["y"], *latents], simulations, rng, mode=_PYTHON), strict=True):
         seed = int(rng.integers(1 << 32))
         with pm.Model():
@@ -75,6 +80,8 @@ def simulate(name, simulations, seed=0):
                 tree = pmc.sample(_KEPT_DRAWS * thinning // 2, method=route, chains=2, random_seed=seed, quiet=True)
             except pmc.NotConjugateError:
                 continue
+        attrs = tree.posterior.attrs
+        kernels[attrs.get("conjugate_moves") or attrs.get("conjugate_kernel") or attrs["conjugate_method"]] += 1
         draws = (tree.posterior[rv.name].values[:, ::thinning] for rv in latents)
         pooled = [np.concatenate([[true], *chains]) for true, chains in zip(truth, draws, strict=True)]
         table = np.column_stack([*(x.reshape(len(x), -1) for x in pooled), log_likelihood(y, *pooled)])
@@ -85,7 +92,13 @@ def simulate(name, simulations, seed=0):
         f"{rv.name}{list(at) or ''}" for rv, x in zip(latents, truth, strict=True) for at in np.ndindex(x.shape)
     ]
     quantities = [*elements, "log likelihood"]
-    return Ranks(quantities, np.reshape(ranks, (-1, len(quantities))), simulations - len(ranks))
+    return Ranks(quantities, np.reshape(ranks, (-1, len(quantities))), simulations - len(ranks), kernels)
+
+
+def _timed(name, simulations, seed):
+    start = time.process_time()
+    with threadpool_limits(1):
+        return simulate(name, simulations, seed), time.process_time() - start
 
 
 def plot(results):
@@ -124,14 +137,16 @@ def main():
     if not names:
         parser.error(f"no scenario matches; there are {', '.join(SCENARIOS)}")
     results, failed = {}, []
-    print(f"{'scenario':32}{'refused':>8}{'p':>9}{'CPU s':>7}  least uniform")
-    for name in names:
-        start = time.process_time()
-        ranks = results[name] = simulate(name, arguments.simulations, arguments.seed)
-        if not ranks.p_value() > FALSE_ALARM_RATE / len(names):
-            failed.append(name)
-        worst, seconds = ranks.quantities[ranks.p_values().argmin()], time.process_time() - start
-        print(f"{name:32}{ranks.refused:8}{ranks.p_value():9.2g}{seconds:7.0f}  {worst}", flush=True)
+    print(f"{'scenario':32}{'refused':>8}{'p':>9}{'CPU s':>7}  {'least uniform':16}what ran")
+    with ProcessPoolExecutor() as pool:
+        run = pool.map if len(names) > 1 else map
+        timed = run(partial(_timed, simulations=arguments.simulations, seed=arguments.seed), names)
+        for name, (ranks, seconds) in zip(names, timed, strict=True):
+            results[name], worst = ranks, ranks.quantities[ranks.p_values().argmin()]
+            if not ranks.p_value() > FALSE_ALARM_RATE / len(names):
+                failed.append(name)
+            ran = ", ".join(f"{count} {kernel}" for kernel, count in ranks.kernels.most_common())
+            print(f"{name:32}{ranks.refused:8}{ranks.p_value():9.2g}{seconds:7.0f}  {worst:16}{ran}", flush=True)
     arguments.figure.parent.mkdir(parents=True, exist_ok=True)
     plot(results).savefig(arguments.figure, dpi=80)
     print(f"Not calibrated: {', '.join(failed)}." if failed else "All calibrated.", f"Rank plots: {arguments.figure}")

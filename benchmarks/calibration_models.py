@@ -19,7 +19,7 @@ SCALE = np.array([[1.0, 0.4], [0.4, 0.5]])
 
 
 class Scenario(NamedTuple):
-    """A model, and the route that is forced on it."""
+    """A model, and the route that is forced on it. Under "auto", the gibbs route jumps instead of sweeping."""
 
     route: str
     declare: Callable
@@ -196,6 +196,49 @@ def negative_binomial(y):
     pm.NegativeBinomial("y", mu=mean, alpha=pm.Gamma("alpha", 4, 1), observed=y)
 
 
+@on("laplace")
+def cloglog(y):
+    pm.Bernoulli("y", 1 - pt.exp(-pt.exp(X @ pm.Normal("b", 0, 0.5, shape=2))), observed=y)
+
+
+@on("laplace")
+def item_response(y):
+    ability = pm.Normal("ability", 0, pm.HalfNormal("spread", 1.5), shape=(40, 1))
+    pm.Bernoulli("y", logit_p=ability - pm.Normal("difficulty", shape=5), observed=y)
+
+
+@on("laplace")
+def robust_groups(y):
+    group = np.repeat(np.arange(18), np.arange(3, 21))
+    effect = pm.Normal("effect", 0, pm.HalfNormal("spread", 1), shape=18)
+    pm.StudentT("y", nu=2 + pm.Exponential("nu", 0.2), mu=effect[group], sigma=pm.Gamma("noise", 4, 4), observed=y)
+
+
+@on("gibbs")
+def crossed_effects(y):
+    rater, item = np.random.default_rng(1).integers(100, size=(2, 1500))
+    u = pm.Normal("u", pm.Normal("mean"), pm.HalfNormal("rater_spread", 1), shape=100)
+    v = pm.Normal("v", shape=100) * pm.HalfNormal("item_spread", 1)
+    pm.Normal("y", u[rater] + v[item], pm.Gamma("noise", 4, 4), observed=y)
+
+
+@on("gibbs")
+def censored(y):
+    unseen = pm.Normal.dist(X @ pm.Normal("b", shape=2), pm.Gamma("noise", 4, 4))
+    pm.Censored("y", unseen, lower=-0.3, upper=None, observed=y)
+
+
+@on("gibbs")
+def bounded_median(y):
+    pm.Laplace("y", X @ pm.HalfNormal("b", shape=2), pm.Gamma("noise", 4, 4), observed=y)
+
+
+@on("gibbs")
+def spike_and_slab(y):
+    b = pm.Bernoulli("included", 0.4, shape=2) * pm.Normal("b", shape=2)
+    pm.Normal("y", X @ b, pm.Gamma("noise", 4, 4), observed=y)
+
+
 @on("gibbs")
 def semi_conjugate(y):
     pm.Normal("y", X @ pm.Normal("b", 0, 2, shape=2), pt.sqrt(pm.InverseGamma("variance", 3, 2)), observed=y)
@@ -207,18 +250,18 @@ def mean_and_wishart(y):
     pm.MvNormal("y", pm.Normal("mu", 0, 2, shape=2), tau=precision, shape=(4, 2), observed=y)
 
 
-@on("gibbs")
+@on("gibbs", "auto")
 def student_t(y):
     mean = X @ pm.Normal("b", 0, 2, shape=2)
     pm.StudentT("y", nu=2 + pm.Exponential("nu", 0.2), mu=mean, sigma=pm.HalfNormal("noise", 1), observed=y)
 
 
-@on("gibbs")
+@on("gibbs", "auto")
 def mixture(y):
     w, mu = pm.Dirichlet("w", [2, 2]), pm.Normal("mu", [-2, 2], 1)
     pm.NormalMixture("y", w, mu, tau=pm.Gamma("tau", 4, 4, shape=2), shape=ROWS, observed=y)
 
 
-@on("gibbs")
+@on("gibbs", "auto")
 def zero_inflated(y):
     pm.ZeroInflatedPoisson("y", pm.Beta("psi", 3, 2), pm.Gamma("rate", 3, 1.5) * EXPOSURE, observed=y)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.graph.augmentation import AUGMENTABLE
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.planning.route import Route
 from pymc_conjugate.planning.structure import Structure
@@ -11,7 +12,7 @@ from pymc_conjugate.planning.structure import Structure
 if TYPE_CHECKING:
     from pymc_conjugate.planning.updates.sweep import Sweep
 
-_REWRITABLE = frozenset({"Mixture", "StudentT", "Cauchy", "Laplace", "Censored", "Bernoulli", "Binomial"})
+_REWRITABLE = AUGMENTABLE | {"Mixture", "Dirichlet"}
 _BOUNDED = frozenset({"HalfNormal", "HalfFlat", "TruncatedNormal", "Uniform"})
 
 
@@ -42,7 +43,7 @@ class Gibbs(Route):
 
 def _may_be_rewritten(graph: ModelGraph) -> bool:
     kinds = {factor.kind for factor in graph.factors.values()}
-    if kinds & _REWRITABLE or "Dirichlet" in kinds:
+    if kinds & _REWRITABLE:
         return True
     bounded = [name for name, x in graph.latents.items() if x.restricted or graph.factors[name].kind in _BOUNDED]
     means = [
