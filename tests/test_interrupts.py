@@ -33,9 +33,9 @@ def interrupt(monkeypatch, stage, density, calls):
     """Make `density` raise once, after so many calls since `stage` began. Both are (owner, name)."""
     begin, evaluate, counters = getattr(*stage), getattr(*density), []
 
-    def begun(*arguments):
+    def begun(*arguments, **keywords):
         counters.append(itertools.count())
-        return begin(*arguments)
+        return begin(*arguments, **keywords)
 
     def interrupted(*arguments):
         if counters and next(counters[0]) == calls:

@@ -143,6 +143,15 @@ def test_evidence_matches_quadrature(write):
     assert abs(value - quadrature(model, *MODELS[write]).log_evidence) < 4.5 * error
 
 
+def test_a_run_with_a_surprising_weight_starts_again_from_a_refitted_proposal(monkeypatch):
+    needed, learn, surprises, lessons = independent._needed_thinning, independent._learn, [40], []
+    monkeypatch.setattr(independent, "_needed_thinning", lambda x: surprises.pop() if surprises else needed(x))
+    monkeypatch.setattr(independent, "_learn", lambda *arguments: lessons.append(learn(*arguments)))
+
+    assert assert_matches_quadrature(centred, 1000) == "independence"
+    assert len(lessons) == 1
+
+
 SUCCESSES = np.random.default_rng(0).binomial(3, special.expit(np.random.default_rng(1).normal(0, 2, 600)))
 
 

@@ -16,6 +16,8 @@ _PILOT = 300
 _EVIDENCE_DRAWS = 8000
 _LEAST_EFFICIENCY = 0.2
 _MOST_TRIES, _MOST_THINNING = 8, 6
+# Steps for each draw that cost less than refitting the proposal and starting again.
+_MOST_EXTRA_STEPS = 2
 # The variance that the block's log weights may have where this share of a hyperparameter's posterior lies beyond.
 _MOST_UNEVEN, _TAIL = 2.0, 0.005
 # For each draw: effective proposals, and the most draws that a chain may spend at one point of a heavy tail.
@@ -137,13 +139,26 @@ def _without_nan(log_weights: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(log_weights), -np.inf, log_weights)
 
 
+def _learn(proposal: Proposal, parts: list[State]) -> None:
+    size, mixture = proposal.points.shape[1], proposal.mixture
+    points = np.concatenate([part["points"][:, :size] for part in parts])
+    log_weights = np.concatenate([part["log_weight"] for part in parts])
+    proposal.learn(mixture, points, log_weights + mixture.log_density(points))
+
+
 def _enough_proposals(
-    model: Whitened, proposal: Proposal | None, tries: int, options: Options
+    model: Whitened, proposal: Proposal | None, tries: int, options: Options, *, may_learn: bool
 ) -> tuple[State, int, bool] | None:
-    """As many proposals as their own weights call for, the steps for each draw, and whether Ctrl-C came first."""
+    """As many proposals as their own weights call for, the steps for each draw, and whether Ctrl-C came first.
+
+    With `may_learn`, weights that call for many more make the proposal learn from them instead, and None is returned.
+    """
     parts: list[State] = []
     done, thinning, is_cut = 0, 2 if model.given_work + tries * model.block_work < _CHEAP_WORK else 1, False
     while done < thinning and not is_cut:
+        if proposal and may_learn and thinning > done + _MOST_EXTRA_STEPS:
+            _learn(proposal, parts)
+            return None
         if thinning > _most_thinning(model, tries):
             return None
         count = (thinning - done) * options.size + options.chains * (not done)
@@ -165,15 +180,17 @@ def _enough_proposals(
     return found, max(done, thinning), is_cut
 
 
-def sample(model: Whitened, proposal: Proposal | None, options: Options) -> Draws | None:
+def sample(model: Whitened, proposal: Proposal | None, options: Options, *, is_retry: bool = False) -> Draws | None:
     """The draws, or None if the importance weights show that the approximation is not close enough."""
     pilot = _proposals(model, proposal, _PILOT, 1, options)
     log_weights = _without_nan(pilot["log_weight"])
     tries = _tries(model, log_weights, proposal.efficiency if proposal else 1.0)
     if not tries or _hides_a_tail(model, proposal, options.rng):
         return None
-    if not (enough := _enough_proposals(model, proposal, tries, options)):
-        return None
+    # After an even pilot, a few large weights come from a corner of the hyperparameters that the proposal missed.
+    may_learn = proposal is not None and not is_retry and efficiency(log_weights) > _WANTED_SHARE
+    if not (enough := _enough_proposals(model, proposal, tries, options, may_learn=may_learn)):
+        return sample(model, proposal, options, is_retry=True) if may_learn else None
     found, thinning, is_cut = enough
     if (steps := len(found["lp"]) // options.chains) <= thinning:
         raise KeyboardInterrupt
