@@ -36,7 +36,7 @@ _DEGREES = 4
 
 
 class Ranks(NamedTuple):
-    """Ranks scaled to (0, 1), as (simulation, quantity), how many simulations were refused, and what ran in the rest."""
+    """Ranks scaled to (0, 1), as (simulation, quantity), how many were refused, and what ran in the rest."""
 
     quantities: list[str]
     values: np.ndarray

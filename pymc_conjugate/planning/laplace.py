@@ -1,4 +1,4 @@
-"""Plans the laplace route: Gaussian latents under logit, probit and log links or Student-t rows, and a few other latents."""
+"""Plans the laplace route: Gaussian latents under a known link or Student-t rows, and a few other latents."""
 
 import math
 from dataclasses import dataclass

@@ -23,8 +23,8 @@ from pymc_conjugate.text import listed
 # Thinning aims at this autocorrelation time between kept draws.
 _TIME_BETWEEN_DRAWS = 4.0
 _MOST_THINNING = 12
-# With a longer autocorrelation time, NUTS should be faster.
-_HOPELESS_TIME = 20.0
+# With a longer autocorrelation time, NUTS should be faster. Thousands of augmented rows outweigh its compiling.
+_HOPELESS_TIME, _HOPELESS_LONG_TIME, _LONG_ROWS = 20.0, 9.0, 5000
 # With this many rows or array elements, NumPy's loops outlast its calls, so each chain gets a batch and a thread.
 _THREADED_ROWS, _THREADED_WORK = 30_000, 4_000_000
 
@@ -52,7 +52,8 @@ def sample(route: Gibbs, options: Options) -> Draws:
         for update in sweep.updates:
             update.verify(chains_of(ends, np.arange(3) % batch_size(ends)), rng)
     state = far_apart(sweep, ends, options.chains)
-    warmed = warm_up(sweep, state, rng, options.tune, _HOPELESS_TIME if route.may_give_up else math.inf)
+    hopeless = _HOPELESS_LONG_TIME if sweep.auxiliary and sweep.rows > _LONG_ROWS else _HOPELESS_TIME
+    warmed = warm_up(sweep, state, rng, options.tune, hopeless if route.may_give_up else math.inf)
     thinning = _thinning(warmed.autocorrelation_time)
     found = _run(sweep, warmed.state, thinning, options)
     # A slow direction may not have shown in warm-up.

@@ -27,10 +27,15 @@ class Holding:
         is_moving = np.tile(block.features.reading(moving), 1 if block.centre is None else 2)
         self._contraction = Contraction(block.quadratic, is_moving)
         needed = self._contraction.needed.reshape(-1, block.features.count).any(axis=0)
-        self._evaluate, _ = block.features.evaluator(needed)
+        self._evaluate, self._program = block.features.evaluator(needed)
         reads = {term: graph.expressions.mask(term) & moving for term in block.normaliser_terms}
         self._held = Total(graph, [term for term in block.normaliser_terms if not reads[term]])
         self._moving = Total(graph, [term for term in block.normaliser_terms if reads[term]])
+
+    def saving(self, state: State) -> int:
+        """Roughly how many array elements each trial is spared."""
+        left = self._contraction.work + self._program.work(state) + self._moving.work(state)
+        return max(self._block.work(state) - self._block.elimination.work - left, 0)
 
     def at(self, state: State) -> GaussianBlock:
         """The block for batches that repeat the state's, with other values of the moving latents alone."""

@@ -73,6 +73,11 @@ class JointDensity:
             self._work = 1 + self._other_density.work(state) + (self._below.marginal.work(state) if self._below else 0)
         return self._work
 
+    def trial_work(self, state: State) -> int:
+        """The part of `work` that `holding` leaves for each trial."""
+        self.holding(state)
+        return self.work(state) - (self._holding.saving(state) if self._holding else 0)
+
     def treatments(self, manner: str) -> dict[str, str]:
         """What happens to the latents and the block."""
         if self._below is None:

@@ -161,7 +161,7 @@ class JointSlice(Update):
                 self._reference = recent.mean(axis=0), root
 
     def work(self, state: State) -> int:
-        return (1 + 4 * self.evaluations) * self._density.work(state)
+        return self._density.work(state) + 4 * self.evaluations * self._density.trial_work(state)
 
     def recentre(self, state: State) -> None:
         self._density.recentre(state)
