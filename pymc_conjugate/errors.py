@@ -1,6 +1,7 @@
 """The errors and warnings that the package raises."""
 
 from collections.abc import Mapping
+from numbers import Integral
 
 from pymc_conjugate.text import printable
 
@@ -51,3 +52,10 @@ class BadInputError(ValueError):
 
 class DerivationWarning(UserWarning):
     """A derived conditional disagreed with the model's own density, so it was not used."""
+
+
+def require_counts(**counts: object) -> None:
+    """Raise `ValueError` for the first keyword whose value is not a positive whole number."""
+    for name, count in counts.items():
+        if not isinstance(count, Integral) or int(count) < 1:
+            raise ValueError(f"{name} must be at least 1, not {count!r}; counts are whole numbers.")

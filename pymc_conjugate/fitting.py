@@ -1,6 +1,5 @@
 """`fit`: variational inference."""
 
-import numbers
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from pymc_conjugate.engines.variational.cavi import fit_cavi
 from pymc_conjugate.engines.variational.svi import fit_svi
-from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.errors import NotConjugateError, require_counts
 from pymc_conjugate.graph.minibatch import minibatch_size, with_whole_data, without_unit_scaling
 from pymc_conjugate.graph.model import ModelGraph, resolve_model
 from pymc_conjugate.planning.planner import Planner
@@ -159,8 +158,8 @@ def _check_arguments(method: str, options: dict[str, Any], max_iter: int, tolera
     if method not in methods:
         raise ValueError(f"method must be one of {', '.join(methods)}, not {method!r}")
     for key, value in (options | {"max_iter": max_iter}).items():
-        if key != "factorised" and (not isinstance(value, numbers.Integral) or value < 1):
-            raise ValueError(f"{key} must be a positive whole number, not {value!r}")
+        if key != "factorised":
+            require_counts(**{key: value})
         if key in options and method != "auto" and key not in ENGINES.get(method, ()):
             takers = " and ".join(name for name, keys in ENGINES.items() if key in keys)
             raise ValueError(f"{key} is an option of {takers}, not of {method}")

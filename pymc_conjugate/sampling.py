@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import operator
 from numbers import Integral
 from typing import Any
 
@@ -15,7 +14,7 @@ from xarray import DataTree
 from pymc_conjugate import bambi_models
 from pymc_conjugate.engines import fallback
 from pymc_conjugate.engines.options import Options
-from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.errors import NotConjugateError, require_counts
 from pymc_conjugate.planning.planner import ROUTES, Planner
 from pymc_conjugate.results.completion import needed_latents, run_route
 from pymc_conjugate.results.tree import without_data
@@ -152,10 +151,9 @@ def _wanted_log_likelihood(keywords: dict[str, Any]) -> Any:
 
 
 def _count(name: str, value: Any, default: int) -> int:
-    count = default if value is None else operator.index(value)
-    if count < 1:
-        raise ValueError(f"{name} must be at least 1, not {count}.")
-    return count
+    count = default if value is None else value
+    require_counts(**{name: count})
+    return int(count)
 
 
 def _options(planner: Planner, draws: int, keywords: dict[str, Any]) -> Options:

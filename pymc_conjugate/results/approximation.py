@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 from pymc.util import RandomState, get_random_generator
 
+from pymc_conjugate.errors import require_counts
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.numerics import State
 from pymc_conjugate.results.distributions.empirical import EmpiricalMarginal
@@ -50,8 +51,7 @@ class VariationalPosterior:
         return summarise({name: self.marginal(name) for name in self.graph.latents}, self.graph)
 
     def sample(self, draws: int, *, chains: int, random_seed: RandomState) -> xr.DataTree:
-        if min(draws, chains) < 1:
-            raise ValueError(f"draws and chains must be at least 1, not {draws} and {chains}.")
+        require_counts(draws=draws, chains=chains)
         require_memory(self.graph, stored_variables(self.graph, None), chains * draws)
         state = self.family.draw(chains * draws, get_random_generator(random_seed))
         by_chain = {name: value.reshape(chains, draws, *value.shape[1:]) for name, value in state.items()}

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_conjugate.engines.options import Options, engine_of
-from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.errors import NotConjugateError, require_counts
 from pymc_conjugate.planning.closed_form import ClosedForm
 from pymc_conjugate.planning.forward import draw_forward
 from pymc_conjugate.planning.planner import Planner
@@ -82,8 +82,7 @@ class Solution:
 
     def sample(self, draws: int, chains: int, rng: np.random.Generator, var_names: Sequence[str] | None) -> xr.DataTree:
         """Independent joint draws, as a tree."""
-        if not all(isinstance(count, int | np.integer) and count >= 1 for count in (draws, chains)):
-            raise ValueError(f"draws and chains must be whole numbers of at least 1, not {draws} and {chains}.")
+        require_counts(draws=draws, chains=chains)
         options = Options(draws, chains, rng, needed_latents(self.planner, var_names, draws * chains))
         tree = run_route(self.planner, self.route, options, var_names)[0]
         return tree if self.seen is None else without_data(tree)
@@ -105,8 +104,7 @@ class Solution:
         from pymc_conjugate.results.decisions.arms import compare
 
         self.questions.require_variable(name)
-        if draws < 1:
-            raise ValueError(f"draws must be at least 1, not {draws}.")
+        require_counts(draws=draws)
 
         def draw(size: int) -> np.ndarray:
             return self.sample(size, 1, rng.spawn(1)[0], [name])["posterior"].dataset[name].to_numpy()[0]

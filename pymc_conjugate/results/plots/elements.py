@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_conjugate.errors import require_counts
 from pymc_conjugate.text import plot_label
 
 
@@ -24,7 +25,6 @@ def elements_of(name: str, shape: tuple[int, ...], labels: Iterable[str]) -> Ite
 
 def shared_out(variables: Sequence[Iterable[Element]], most: int) -> list[Element]:
     """The first elements of each variable, taken in turn until there are `most`, and then listed by variable."""
-    if most < 1:
-        raise ValueError(f"max_elements must be at least 1, not {most}.")
+    require_counts(max_elements=most)
     in_turn = (pair for turn in itertools.zip_longest(*variables) for pair in enumerate(turn) if pair[1] is not None)
     return [element for _, element in sorted(itertools.islice(in_turn, most))]
