@@ -5,7 +5,7 @@ from pymc_conjugate.families.dirichlet import CATEGORY_CHILDREN
 from pymc_conjugate.families.gamma import RATE_CHILDREN
 from pymc_conjugate.families.responses import BINOMIAL_LINKS
 from pymc_conjugate.graph.augmentation import AUGMENTABLE
-from pymc_conjugate.graph.inverse_links import RESPONSES
+from pymc_conjugate.graph.inverse_links import RESPONSES, ROBUST_RESPONSES
 from pymc_conjugate.graph.residuals import GAUSSIAN_CHILDREN, GAUSSIAN_PRIORS
 from pymc_conjugate.planning.priors import READINGS
 
@@ -29,6 +29,7 @@ def rows():
     gaussian = ", ".join(sorted(GAUSSIAN_PRIORS - {"Missing"}))
     yield gaussian, ", ".join(sorted(GAUSSIAN_CHILDREN)), "any affine map, in the mean"
     yield "The same, by the laplace route", ", ".join(sorted(RESPONSES)), f"a {', '.join(BINOMIAL_LINKS)} or log link"
+    yield "The same, by the laplace route", ", ".join(sorted(ROBUST_RESPONSES)), "the location, with many rows"
     yield "The same, by the gibbs route", ", ".join(sorted(AUGMENTABLE)), "the location, given an auxiliary variable"
 
 
