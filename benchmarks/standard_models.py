@@ -58,6 +58,18 @@ def crossed_effects(rows=10_000, raters=400, items=120):
     )
 
 
+def large_crossed_effects():
+    crossed_effects(rows=75_000, raters=3000, items=1100)
+
+
+def robust_groups(rows=6000, groups=100):
+    rng = np.random.default_rng(9)
+    group, x = rng.integers(groups, size=rows), rng.normal(size=rows)
+    y = rng.normal(1, 1, groups)[group] + 0.5 * x + rng.standard_t(4, rows)
+    mean = pm.Normal("a", pm.Normal("mu", 0, 5), pm.HalfNormal("sd_a"), shape=groups)[group] + pm.Normal("b", 0, 2) * x
+    pm.StudentT("y", nu=pm.Gamma("nu", 2, 0.1), mu=mean, sigma=pm.HalfNormal("sigma"), observed=y)
+
+
 def logistic(rows=2000, predictors=5):
     rng = np.random.default_rng(5)
     x = rng.normal(size=(rows, predictors))
@@ -106,6 +118,8 @@ MODELS = [
     regression,
     varying_intercepts,
     crossed_effects,
+    large_crossed_effects,
+    robust_groups,
     logistic,
     mixture,
     change_point,
