@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from pymc_conjugate.engines.independence.modes import Mode
+from pymc_conjugate.engines.independence.modes import LogDensity, Mode, climb
 from pymc_conjugate.engines.laplace.whitened import Whitened
 from pymc_conjugate.planning.glm.sites import SiteConditional
 
@@ -25,6 +25,7 @@ _GAINS = (1.0, 1.0, 1.0, 0.6, 0.4, 0.3)
 _SETTLED = 0.03
 # The variance of the log weights below which bending costs more than it gains.
 _EVEN_ENOUGH = 0.1
+_MOST_REFITS = 3
 
 
 class Bend(NamedTuple):
@@ -122,3 +123,23 @@ def fit_bend(model: Whitened, mode: Mode, rng: np.random.Generator) -> Bend | No
         linear.append((up - down) / (2 * _ARM))
         square.append(((up + down) / 2 - centre) / _ARM**2)
     return Bend(np.stack([centre, *linear, *square], axis=-1), mode)
+
+
+def settle_bend(model: Whitened, log_density: LogDensity, mode: Mode, rng: np.random.Generator) -> Mode:
+    """Give the model a bend if it needs one, and return the mode of `log_density`, which reads the bend.
+
+    With thousands of small groups, the unbent approximation misses that mode by several standard deviations.
+    """
+    model.bend = fit_bend(model, mode, rng)
+    for _ in range(_MOST_REFITS if model.bend and len(mode.point) else 0):
+        start = mode.point[None]
+        if not np.isfinite(height := log_density(start)).all():
+            break
+        with np.errstate(all="ignore"):
+            peak = climb(log_density, start, height, np.linalg.norm(mode.root, axis=1), [])[0]
+        if mode.distance(peak.point[None])[0] < 1:
+            break
+        # The other modes were weighed without a bend, and the width is the same to first order.
+        mode = mode._replace(point=peak.point)
+        model.bend = fit_bend(model, mode, rng) or model.bend
+    return mode
