@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from helpers import QUIET, assert_matches, build
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import pymc_conjugate as pmc
 from pymc_conjugate.errors import NotConjugateError
@@ -61,7 +61,7 @@ def test_cauchy_rows_with_repeats_and_gross_outliers():
 
 
 @pytest.mark.parametrize(
-    "rows", [[-4, 4] * 3, [-4] * 12 + [6] * 13, [14] * 8], ids=["saddle", "clusters", "against the prior"]
+    "rows", [[-4, 4] * 3, [-4] * 12 + [6] * 13, [16] * 8], ids=["saddle", "clusters", "against the prior"]
 )
 def test_a_group_with_two_modes_is_refused(rows):
     group, y = data([len(rows), *[25] * 19])
@@ -69,4 +69,91 @@ def test_a_group_with_two_modes_is_refused(rows):
     with pm.Model():
         pm.StudentT("y", nu=4, mu=pm.Normal("a", 0, 1.15, shape=GROUPS)[group], sigma=0.6, observed=y)
         with pytest.raises(NotConjugateError, match="separate modes"):
+            pmc.sample(method="laplace", **QUIET)
+
+
+def against_the_prior(*places):
+    """Groups whose rows all lie at these places, far out in the prior."""
+    group, y = data([*[8] * len(places), *[25] * (GROUPS - len(places))])
+    y[: 8 * len(places)] = np.repeat(places, 8)
+    return build(lambda: pm.StudentT("y", nu=4, mu=pm.Normal("a", 0, 1.15, shape=GROUPS)[group], sigma=0.6, observed=y))
+
+
+@pytest.mark.parametrize("place", [14, 19])
+def test_a_second_mode_without_mass_is_passed_over(place):
+    grid = np.linspace(-10, 25, 3501)
+    weights = special.softmax(8 * stats.t.logpdf(place, 4, grid, 0.6) + stats.norm.logpdf(grid, 0, 1.15))
+    draws = pmc.sample(500, model=against_the_prior(place), method="laplace", **QUIET).posterior["a"][..., 0]
+    assert_matches(draws, weights @ grid, np.sqrt(np.cov(grid, aweights=weights, ddof=0)))
+
+
+def test_one_group_with_a_light_second_mode_does_not_hide_another_with_a_heavy_one():
+    with pytest.raises(NotConjugateError, match="separate modes"):
+        pmc.sample(model=against_the_prior(14, -14, 16), method="laplace", **QUIET)
+
+
+def contaminated(kind, rows=400):
+    """A design, its observations, and the coefficients of the rows that are not contaminated."""
+    rng = np.random.default_rng(0)
+    design, truth = rng.normal(size=(rows, GROUPS)), rng.normal(size=GROUPS)
+    design[:, 0], noise, order = 1, rng.normal(0, 0.5, rows), np.arange(rows) / rows
+    if kind == "leverage":
+        design[order < 0.1, 1] += 10
+        noise += 2 * design[:, 1] * (order < 0.1)
+    elif kind == "shift":
+        noise += 15 * (order < 0.3)
+    else:
+        noise = np.where(order < 0.5, noise / 100, noise + 5)
+    return design, design @ truth + noise, truth
+
+
+@pytest.mark.parametrize(("kind", "nu"), [("leverage", None), ("leverage", 3), ("shift", None), ("tight", None)])
+def test_the_heaviest_choice_of_outliers_is_sampled(kind, nu):
+    design, y, truth = contaminated(kind)
+
+    def depth(point):
+        coefficients, (scale, degrees) = point[:-2], np.exp(point[-2:])
+        priors = np.log(degrees) - degrees / 10 - (coefficients @ coefficients + scale**2) / 50 + point[-2:].sum()
+        return -stats.t.logpdf((y - design @ coefficients) / scale, nu or degrees).sum() + len(y) * point[-2] - priors
+
+    starts = [*truth, -3, 0], [*np.linalg.lstsq(design, y)[0], 1, 3]
+    robust, masked = (optimize.minimize(depth, start, method="L-BFGS-B", tol=1e-6) for start in starts)
+    assert robust.fun < masked.fun - 25
+    with pm.Model():
+        mean = design @ pm.Normal("b", 0, 5, shape=GROUPS)
+        pm.StudentT("y", nu=nu or pm.Gamma("nu", 2, 0.1), mu=mean, sigma=pm.HalfNormal("s", 5), observed=y)
+        posterior = pmc.sample(300, **QUIET).posterior
+    assert posterior.attrs["conjugate_method"] == "laplace"
+    # A mean is not a mode, but the other mode is more than ten sds away.
+    draws = posterior["b"].values
+    assert np.any(np.abs(masked.x - robust.x)[:-2] > 10 * draws.std(axis=(0, 1)))
+    assert np.all(np.abs(draws.mean(axis=(0, 1)) - robust.x[:-2]) < 3 * draws.std(axis=(0, 1)))
+
+
+def test_known_scales_choose_the_heaviest_mode_too():
+    design, y, truth = contaminated("leverage")
+    model = build(lambda: pm.StudentT("y", nu=2, mu=design @ pm.Flat("b", shape=GROUPS), sigma=0.5, observed=y))
+    draws = pmc.sample(300, model=model, method="laplace", **QUIET).posterior["b"].values
+    assert np.all(np.abs(draws.mean(axis=(0, 1)) - truth) < 4 * draws.std(axis=(0, 1)))
+
+
+@pytest.mark.parametrize(("rows", "nu"), [([10, 10, 11], 3), ([30, 31, 29, 30, 30], 2)])
+def test_a_rare_level_that_is_either_far_out_or_all_outliers_is_reported(rows, nu):
+    """Each reading has its own scale for the effects, and by quadrature more than 2% of the mass."""
+    rng = np.random.default_rng(0)
+    y = np.concatenate([rows, *(rng.normal() + rng.standard_t(nu, 15) for _ in range(GROUPS - 1))])
+    group = np.repeat(np.arange(GROUPS), [len(rows), *[15] * (GROUPS - 1)])
+    with pm.Model():
+        mean = pm.Normal("a", 0, pm.HalfCauchy("sd", 2), shape=GROUPS)[group]
+        pm.StudentT("y", nu=nu, mu=mean, sigma=pm.HalfNormal("s", 2), observed=y)
+        with pytest.warns(UserWarning, match="may miss part of the posterior.*separate modes"):
+            assert pmc.sample(50, tune=50, **QUIET).posterior.attrs["conjugate_method"] == "gibbs"
+
+
+def test_ties_that_leave_the_density_unbounded_are_refused():
+    group, y = data(25)
+    with pm.Model():
+        mean, y = pm.Normal("a", 0, 2, shape=GROUPS)[group], np.where(np.arange(len(y)) % 5 < 3, 0, y)
+        pm.StudentT("y", nu=pm.Gamma("nu", 2, 0.1), mu=mean, sigma=pm.HalfNormal("s"), observed=y)
+        with pytest.raises(NotConjugateError, match="fitted exactly"):
             pmc.sample(method="laplace", **QUIET)

@@ -5,12 +5,13 @@ import numpy as np
 from pymc_conjugate.engines.independence.modes import Mode, climb
 from pymc_conjugate.engines.independence.proposal import Proposal
 from pymc_conjugate.engines.independence.target import Target
-from pymc_conjugate.engines.laplace.bend import fit_bend
+from pymc_conjugate.engines.laplace.bend import settle_bend
 from pymc_conjugate.engines.laplace.newton import SiteFit
-from pymc_conjugate.engines.laplace.rivals import has_heavy_tails
+from pymc_conjugate.engines.laplace.rivals import SeparateModesError, has_heavy_tails, heaviest
 from pymc_conjugate.engines.laplace.whitened import Whitened
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import State, batch_size, select, slices
+from pymc_conjugate.planning.glm.sites import HeavySites
 
 _MOST_ROUNDS = 12
 _MOST_SEARCHES = 3
@@ -46,15 +47,19 @@ def _target(model: Whitened, rng: np.random.Generator, cores: int) -> Target:
     )
 
 
+def _climb(target: Target, mode: Mode) -> Mode:
+    start = mode.point[None]
+    if not np.isfinite(height := target.log_density(start)).all():
+        raise NotConjugateError(_NO_FIT)
+    with np.errstate(all="ignore"):
+        return climb(target.log_density, start, height, np.linalg.norm(mode.root, axis=1), [])[0]
+
+
 def _settle(fit: SiteFit, target: Target, mode: Mode) -> Mode:
     """Alternate between the sites and the nearest mode of the hyperparameters until neither moves the other."""
     for _ in range(_MOST_ROUNDS):
         fit(target.space.constrain(mode.point[None])[0])
-        start = mode.point[None]
-        if not np.isfinite(height := target.log_density(start)).all():
-            raise NotConjugateError(_NO_FIT)
-        with np.errstate(all="ignore"):
-            mode = climb(target.log_density, start, height, np.linalg.norm(mode.root, axis=1), [])[0]
+        start, mode = mode.point[None], _climb(target, mode)
         if mode.distance(start)[0] < 1:
             break
     return mode
@@ -82,9 +87,30 @@ def _modes(fit: SiteFit, target: Target, rng: np.random.Generator) -> list[Mode]
     rivals = [peak for peak in peaks if peak.log_mass > best.log_mass - _NEGLIGIBLE and not _is_among(peak, [best])]
     for rival in rivals:
         if not target.log_density(rival.point[None])[0] > rival.log_density - _UNDERSTATED:
-            raise NotConjugateError("the posterior has separate modes that no one approximation serves")
+            raise SeparateModesError("the posterior has separate modes that no one approximation serves")
     missed = [peak for peak in (best, *rivals) if not _is_among(peak, modes)]
     return sorted(modes + missed, key=lambda mode: -mode.log_mass)
+
+
+def _robust_modes(
+    model: Whitened, fit: SiteFit, target: Target, modes: list[Mode], rng: np.random.Generator
+) -> list[Mode]:
+    """The modes again, once the sites have been moved to the best choice of outliers among Student-t rows."""
+
+    def state_at(mode: Mode) -> State:
+        return model.space.constrain(mode.point[None])[0]
+
+    def settle(mode: Mode | None) -> Mode:
+        if model.space.size:
+            return _settle(fit, target, _climb(target, mode) if mode else target.modes(rng)[0])
+        fit({})
+        return modes[0]._replace(log_density=float(target.of_state({})[0]))
+
+    first = _settle(fit, target, modes[0]) if model.space.size else settle(modes[0])
+    if (best := heaviest(model.block, first, state_at, settle, rng)) is not first:
+        modes = [best]
+    model.has_heavy_tails = has_heavy_tails(model.block, fit, state_at(best), rng)
+    return modes
 
 
 def _require_finite_predictors(model: Whitened, proposal: Proposal) -> None:
@@ -102,20 +128,20 @@ def approximate(model: Whitened, rng: np.random.Generator, cores: int) -> Propos
     """Fit the block's sites and check it against the model. Returns a proposal for the hyperparameters, if any."""
     route, proposal = model.route, None
     state: State = {}
-    fit = SiteFit(route, rng)
+    fit, target = SiteFit(route, rng), _target(model, rng, cores)
     if route.space.size:
-        target = _target(model, rng, cores)
         modes = _modes(fit, target, rng)
-        model.has_heavy_tails = has_heavy_tails(route.block, fit, route.space.constrain(modes[0].point[None])[0], rng)
-        if not Proposal(modes).is_multimodal:
-            model.bend = fit_bend(model, modes[0], rng)
+    else:
+        fit(state)
+        modes = [Mode(np.zeros(0), 0.0, np.eye(0))]
+    if any(isinstance(sites, HeavySites) for sites in route.block.sites):
+        modes = _robust_modes(model, fit, target, modes, rng)
+    if len(modes) == 1 or not Proposal(modes).is_multimodal:
+        modes[0] = settle_bend(model, target.log_density, modes[0], rng)
+    if route.space.size:
         proposal = target.proposal(modes, rng)
         _require_finite_predictors(model, proposal)
         state, _ = route.space.constrain(proposal.starts(rng, 3))
-    else:
-        fit(state)
-        model.has_heavy_tails = has_heavy_tails(route.block, fit, state, rng)
-        model.bend = fit_bend(model, Mode(np.zeros(0), 0.0, np.eye(0)), rng)
     if not np.isfinite(route.marginal.log_density(state)).all():
         raise NotConjugateError(_NO_FIT)
     route.marginal.verify(state, rng)

@@ -72,7 +72,8 @@ class SiteFit:
                 self._require_bounded(conditional)
             etas = [sites.predictors(features, mean)[0] for sites in block.sites]
             moves = [eta - sites.centre for eta, sites in zip(etas, block.sites, strict=True)]
-            gain = sum(sites.precision @ np.square(move) for move, sites in zip(moves, block.sites, strict=True))
+            with np.errstate(all="ignore"):
+                gain = sum(sites.precision @ np.square(move) for move, sites in zip(moves, block.sites, strict=True))
             is_near = all(np.all(np.abs(x) < 0.3 * sites.unit) for x, sites in zip(moves, block.sites, strict=True))
             is_done = step > 0 and is_near and gain < 0.3 + 0.002 * len(mean)
             if is_done and not any(isinstance(sites, HeavySites) for sites in block.sites):

@@ -4,7 +4,7 @@ The *remainder* is the log likelihood less the log of the sites. The model's den
 exponential of the remainder, whatever the sites are, so they decide a sampler's speed and never its target.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -128,7 +128,7 @@ class HeavySites(Sites):
 
     def __init__(self, tile: Tile, constant: int, response: Student) -> None:
         super().__init__(tile, constant)
-        self._response, self.unit = response, float(tile.offset.std()) or 1.0
+        self._response, self.repeats, self.unit = response, response.repeats, float(tile.offset.std()) or 1.0
         self.precision = response.repeats / self.unit**2
 
     def advance(self, eta: np.ndarray, spread: np.ndarray | float, dispersion: np.ndarray) -> None:
@@ -137,9 +137,9 @@ class HeavySites(Sites):
         self.centre, self._mean = eta, np.zeros(len(eta))
         self.precision = np.maximum(self._response.weight(eta[None], dispersion)[0], TINY**0.5)
 
-    def weaken(self) -> None:
-        """Leave the block to its prior, wherever that has a say."""
-        self.precision, self._mean = _FAINT * self._response.repeats / self.unit**2, np.zeros(len(self.centre))
+    def trust(self, shares: np.ndarray | float) -> None:
+        """Make each row Normal about its observation, with this share of the precision that its scale would give."""
+        self.precision, self._mean = (shares + _FAINT) * self.repeats / self.unit**2, np.zeros(len(self.centre))
 
     def peak_curvature(self, features: np.ndarray) -> np.ndarray:
         """Each row's curvature where it is fitted exactly."""
@@ -187,6 +187,17 @@ class SiteBlock(GaussianBlock):
     def refresh(self) -> None:
         """Take in the sites as they are now. Earlier conditionals are then out of date."""
         self._reduce()
+
+    def saved(self) -> Callable[[], None]:
+        """A function that puts the sites back as they are now."""
+        kept = [dict(vars(sites)) for sites in self.sites]
+
+        def restore() -> None:
+            for sites, attributes in zip(self.sites, kept, strict=True):
+                vars(sites).update(attributes)
+            self.refresh()
+
+        return restore
 
     def condition(self, state: State) -> "SiteConditional":
         """The Gaussian approximation given the other latents."""

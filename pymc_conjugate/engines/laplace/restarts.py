@@ -1,0 +1,96 @@
+"""Starts for the sites from which the search for a mode would treat other Student-t rows as the outliers."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pymc_conjugate.numerics import State
+from pymc_conjugate.planning.glm.sites import HeavySites, SiteBlock
+
+_LEVERAGE_DRAWS = 128
+_MOST_STEPS = 12
+# A fit concentrates on this share of the rows, until a step leaves their residuals more than this share of their size.
+_CORE, _STALLED = 0.4, 0.93
+# Fits differ if some row's residual does by this many scales, or if one's core is this much tighter.
+_APART, _TIGHTER, _FAR_TIGHTER = 2.0, 0.6, 0.3
+_TIGHTEST, _VANISHING = 1e-3, 1e-8
+
+
+class HeavyRows:
+    """The rows of all of a block's Student-t sites, which must have been fitted at the state.
+
+    Attributes
+    ----------
+    residuals
+        The predictors at that fit, in units of its scales.
+    """
+
+    def __init__(self, block: SiteBlock, state: State) -> None:
+        self._block, self._state = block, state
+        self.sites = [sites for sites in block.sites if isinstance(sites, HeavySites)]
+        self._bounds = np.cumsum([len(sites.centre) for sites in self.sites])[:-1]
+        self._repeats = np.concatenate([sites.repeats for sites in self.sites])
+        self._units = self._scales()
+        self.residuals = self.fitted()
+
+    def _scales(self) -> np.ndarray:
+        return np.concatenate([np.broadcast_to(sites.unit, len(sites.centre)) for sites in self.sites])
+
+    def fitted(self) -> np.ndarray:
+        """The residuals at the latest fit of the sites, in the same units."""
+        return np.concatenate([sites.centre for sites in self.sites]) / self._units
+
+    def is_exact(self) -> bool:
+        """Whether a scale at the latest fit is on its way to zero, judging by the gaps between observations."""
+        values = np.unique(np.concatenate([sites.tile.offset for sites in self.sites]))
+        return len(values) > 1 and bool(self._scales().min() < _VANISHING * np.median(np.diff(values)))
+
+    def leverages(self, rng: np.random.Generator) -> np.ndarray:
+        """The share of each predictor's precision that its own row could give it."""
+        conditional = self._block.condition(self._state)
+        draws = conditional.coloured(rng.standard_normal((self._block.basis.size - 1, _LEVERAGE_DRAWS)))
+        features = conditional.features
+        return np.concatenate(
+            [x.predictors(features, draws).var(axis=0) * x.peak_curvature(features) for x in self.sites]
+        )
+
+    def _core(self, residuals: np.ndarray) -> float:
+        return float(np.quantile(np.abs(residuals), _CORE, weights=self._repeats, method="inverted_cdf"))
+
+    def trust(self, shares: np.ndarray) -> np.ndarray:
+        """The residuals of weighted least squares, at which the sites are left."""
+        for sites, own in zip(self.sites, np.split(shares, self._bounds), strict=True):
+            sites.trust(own)
+        self._block.refresh()
+        conditional = self._block.condition(self._state)
+        mean = conditional.coloured(np.zeros((self._block.basis.size - 1, 1)))
+        return np.concatenate([sites.predictors(conditional.features, mean)[0] for sites in self.sites]) / self._units
+
+    def _concentrated(self, residuals: np.ndarray) -> tuple[np.ndarray, float]:
+        """Refit to whichever rows fit best. Unlike the model's own weights, these do not need its scale to be right."""
+        core = np.inf
+        for _ in range(_MOST_STEPS):
+            before, core = core, max(self._core(residuals), _TIGHTEST)
+            if not core < _STALLED * before:
+                break
+            residuals = self.trust(np.square(core / (2 * core**2 + np.square(residuals))) * 2)
+        return residuals, core
+
+    def restarts(self, rng: np.random.Generator) -> Iterator[bool]:
+        """Leave the sites at each fit that is unlike the first, starting from various halves of the rows.
+
+        A cluster of outliers that has drawn the fit to itself lies to one side of it, or fits well, or has a leverage
+        of its own. Yields whether the fit calls for a far smaller scale. The sites are restored in the end.
+        """
+        own, leverages, restore = self.residuals, self.leverages(rng) / self._repeats, self._block.saved()
+        is_near, is_light = np.abs(own) < np.median(np.abs(own)), leverages < np.median(leverages)
+        seen = [(own, self._core(own))]
+        for half in (own > 0, own < 0, ~is_near, is_light, ~is_light, np.zeros(len(own))):
+            found, core = self._concentrated(self.trust(half))
+            if np.isfinite(found).all() and all(
+                core < _TIGHTER * tight or np.abs(found - other).max() > _APART for other, tight in seen
+            ):
+                seen.append((found, core))
+                yield core < _FAR_TIGHTER * seen[0][1]
+                restore()
+        restore()
