@@ -92,6 +92,18 @@ def test_one_group_with_a_light_second_mode_does_not_hide_another_with_a_heavy_o
         pmc.sample(model=against_the_prior(14, -14, 16), method="laplace", **QUIET)
 
 
+def test_a_group_that_follows_two_lines_is_refused_among_others_that_nearly_do():
+    rng, (group, place) = np.random.default_rng(1), np.divmod(np.arange(480), 40)
+    x = rng.normal(size=480)
+    y = rng.normal(size=12)[group] + rng.normal(0, 0.3, 480)
+    y += x * np.select([(group == 0) & (place < 24), (group <= 4) & (place < 12)], [5, 6])
+    with pm.Model():
+        mean = pm.Normal("a", 0, 5, shape=12)[group] + pm.Normal("slope", 0, 5, shape=12)[group] * x
+        pm.StudentT("y", nu=2, mu=mean, sigma=0.3, observed=y)
+        with pytest.raises(NotConjugateError, match="separate modes"):
+            pmc.sample(method="laplace", **QUIET)
+
+
 def contaminated(kind, rows=400):
     """A design, its observations, and the coefficients of the rows that are not contaminated."""
     rng = np.random.default_rng(0)
@@ -128,6 +140,17 @@ def test_the_heaviest_choice_of_outliers_is_sampled(kind, nu):
     draws = posterior["b"].values
     assert np.any(np.abs(masked.x - robust.x)[:-2] > 10 * draws.std(axis=(0, 1)))
     assert np.all(np.abs(draws.mean(axis=(0, 1)) - robust.x[:-2]) < 3 * draws.std(axis=(0, 1)))
+
+
+def test_a_distant_cluster_is_left_out_whole():
+    """Any half of the rows that holds a few of the cluster's leads back to the fit that the cluster has drawn."""
+    rng = np.random.default_rng(53)
+    design, truth, is_far = rng.normal(size=(225, 25)), rng.normal(size=25), np.arange(225) < 24
+    design[:, 0], design[:, 1] = 1, design[:, 1] + 28 * is_far
+    y = design @ truth + rng.normal(0, 0.5, 225) + 2 * design[:, 1] * is_far
+    model = build(lambda: pm.Cauchy("y", design @ pm.Normal("b", 0, 5, shape=25), pm.HalfNormal("s", 2), observed=y))
+    draws = pmc.sample(100, model=model, method="laplace", **QUIET).posterior["b"][..., 1]
+    assert abs(draws.mean() - truth[1]) < 4 * draws.std() < 0.5
 
 
 def test_known_scales_choose_the_heaviest_mode_too():

@@ -107,10 +107,9 @@ def _robust_modes(
         return modes[0]._replace(log_density=float(target.of_state({})[0]))
 
     first = _settle(fit, target, modes[0]) if model.space.size else settle(modes[0])
-    if (best := heaviest(model.block, first, state_at, settle, rng)) is not first:
-        modes = [best]
-    model.has_heavy_tails = has_heavy_tails(model.block, fit, state_at(best), rng)
-    return modes
+    best, lighter = heaviest(model.block, first, state_at, settle, rng)
+    model.has_heavy_tails = has_heavy_tails(model.block, fit, state_at(best), lighter, rng)
+    return modes if best is first else [best]
 
 
 def _require_finite_predictors(model: Whitened, proposal: Proposal) -> None:

@@ -5,15 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from pymc_conjugate.numerics import State
-from pymc_conjugate.planning.glm.sites import HeavySites, SiteBlock
+from pymc_conjugate.planning.glm.sites import HeavySites, SiteBlock, SiteConditional
 
 _LEVERAGE_DRAWS = 128
-_MOST_STEPS = 12
+_MOST_STEPS, _TRIMMINGS = 12, 2
 # A fit concentrates on this share of the rows, until a step leaves their residuals more than this share of their size.
 _CORE, _STALLED = 0.4, 0.93
 # Fits differ if some row's residual does by this many scales, or if one's core is this much tighter.
 _APART, _TIGHTER, _FAR_TIGHTER = 2.0, 0.6, 0.3
 _TIGHTEST, _VANISHING = 1e-3, 1e-8
+
+
+def is_moved(residuals: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Flags the rows that two fits, with residuals in units of the scale, disagree on. Outliers in both are not."""
+    return np.abs(residuals - others) > _APART + np.minimum(np.abs(residuals), np.abs(others)) / 2
 
 
 class HeavyRows:
@@ -62,9 +67,15 @@ class HeavyRows:
         for sites, own in zip(self.sites, np.split(shares, self._bounds), strict=True):
             sites.trust(own)
         self._block.refresh()
-        conditional = self._block.condition(self._state)
+        return self._predictors(self._block.condition(self._state)) / self._units
+
+    def _predictors(self, conditional: SiteConditional) -> np.ndarray:
         mean = conditional.coloured(np.zeros((self._block.basis.size - 1, 1)))
-        return np.concatenate([sites.predictors(conditional.features, mean)[0] for sites in self.sites]) / self._units
+        return np.concatenate([sites.predictors(conditional.features, mean)[0] for sites in self.sites])
+
+    def moves(self, residuals: np.ndarray, conditional: SiteConditional) -> np.ndarray:
+        """How far the predictors must go from the conditional's mean to leave these residuals."""
+        return residuals * self._units - self._predictors(conditional)
 
     def _concentrated(self, residuals: np.ndarray) -> tuple[np.ndarray, float]:
         """Refit to whichever rows fit best. Unlike the model's own weights, these do not need its scale to be right."""
@@ -84,11 +95,17 @@ class HeavyRows:
         """
         own, leverages, restore = self.residuals, self.leverages(rng) / self._repeats, self._block.saved()
         is_near, is_light = np.abs(own) < np.median(np.abs(own)), leverages < np.median(leverages)
+        # A few rows of a distant cluster would hold the fit, but they stand out once most of it is gone.
+        is_central = is_light
+        for _ in range(_TRIMMINGS):
+            self.trust(is_central)
+            leverages = self.leverages(rng) / self._repeats
+            is_central = leverages < np.median(leverages)
         seen = [(own, self._core(own))]
-        for half in (own > 0, own < 0, ~is_near, is_light, ~is_light, np.zeros(len(own))):
+        for half in (own > 0, own < 0, ~is_near, is_central, ~is_light, np.zeros(len(own))):
             found, core = self._concentrated(self.trust(half))
             if np.isfinite(found).all() and all(
-                core < _TIGHTER * tight or np.abs(found - other).max() > _APART for other, tight in seen
+                core < _TIGHTER * tight or is_moved(found, other).any() for other, tight in seen
             ):
                 seen.append((found, core))
                 yield core < _FAR_TIGHTER * seen[0][1]

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 from pymc_conjugate.engines.independence.modes import Mode
 from pymc_conjugate.engines.laplace.newton import SiteFit
-from pymc_conjugate.engines.laplace.restarts import HeavyRows
+from pymc_conjugate.engines.laplace.restarts import HeavyRows, is_moved
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import State, slices
-from pymc_conjugate.planning.glm.sites import HeavySites, SiteBlock, SiteConditional
+from pymc_conjugate.planning.glm.sites import SiteBlock, SiteConditional
 
 # A predictor that could owe this share of its precision to one row inherits that row's tails.
 _MOST_LEVERAGE = 0.35
@@ -22,8 +24,8 @@ _NEGLIGIBLE, _VALLEY = 7.0, 1.5
 _CHASM = 4.0
 # The other rows pull a mode short of its outlier, so the way to any probe that is within this depth is scanned.
 _PROMISING, _LINE_POINTS = 30.0, 21
-# Two fits are one unless some residual differs by this many scales, or the hyperparameters by this many sds.
-_SAME_FIT, _SAME_MODE = 2.0, 4.0
+# Fits that agree on every row are one, unless their hyperparameters are this many standard deviations apart.
+_SAME_MODE = 4.0
 _MOST_MOVES = 3
 _RIVALS = "the posterior may have separate modes, in which different rows are the outliers"
 
@@ -39,8 +41,8 @@ class _Fit(NamedTuple):
     restore: Callable[[], None]
 
     def differs(self, other: "_Fit") -> bool:
-        is_moved = np.abs(self.residuals - other.residuals).max() > _SAME_FIT
-        return bool(is_moved or other.mode.distance(self.mode.point[None])[0] > _SAME_MODE)
+        is_far = other.mode.distance(self.mode.point[None])[0] > _SAME_MODE
+        return bool(is_far or is_moved(self.residuals, other.residuals).any())
 
 
 def heaviest(
@@ -49,8 +51,8 @@ def heaviest(
     state_at: Callable[[Mode], State],
     settle: Callable[[Mode | None], Mode],
     rng: np.random.Generator,
-) -> Mode:
-    """The mode that outweighs all others found, with the sites left fitted there. They must start fitted at `peak`.
+) -> tuple[Mode, list[np.ndarray]]:
+    """The mode that outweighs all others found, and their residuals. The sites move there from their fit at `peak`.
 
     `settle` climbs from the sites as they are, and from a mode's hyperparameters or else the best for those sites.
     Raises `SeparateModesError` if no mode outweighs the others.
@@ -62,7 +64,7 @@ def heaviest(
         if any(other.mode.log_mass > best.mode.log_mass - _NEGLIGIBLE for other in others):
             break
         if best.mode is peak:
-            return peak
+            return peak, [other.residuals for other in others]
         best.restore()
         peak = best.mode
     raise SeparateModesError(_RIVALS)
@@ -82,43 +84,64 @@ def _fits(
     return sorted(fits, key=lambda fit: -fit.mode.log_mass)
 
 
-def has_heavy_tails(block: SiteBlock, fit: SiteFit, state: State, rng: np.random.Generator) -> bool:
+def has_heavy_tails(
+    block: SiteBlock, fit: SiteFit, state: State, lighter: list[np.ndarray], rng: np.random.Generator
+) -> bool:
     """Whether some of the block's mass lies where independent proposals would not go.
 
-    Raises `NotConjugateError` if no chain would go there either. The sites must have been fitted at the state.
+    Raises `NotConjugateError` if no chain would go there either. The sites must have been fitted at the state. Each
+    of the `lighter` fits is tried a group of rows at a time, since its loss in one group may hide a gain in another.
     """
     rows, restore = HeavyRows(block, state), block.saved()
     with np.errstate(all="ignore"):
         # The first fit began at least squares, and so finds no mode in which the prior overrules a group's rows.
         rows.trust(np.zeros(len(rows.residuals)))
         fit.run(state)
-        overruled = [sites.centre for sites in rows.sites]
+        others = [*lighter, rows.fitted()]
         restore()
-        conditional, shoulders = block.condition(state), []
-        for sites, other in zip(rows.sites, overruled, strict=True):
-            outliers = sites.outliers(sites.centre, conditional.features)
-            moved = np.flatnonzero(np.abs(other - sites.centre) > _SAME_FIT * sites.unit)
-            for chosen, goals in ((outliers, 0 * other), (moved, other)):
-                chosen = rng.permutation(chosen)[: _MOST_PROBES // len(rows.sites) + 1]
-                shoulders.append(_has_shoulders(conditional, sites, chosen, goals))
-        return any(shoulders) or not np.all(rows.leverages(rng) < _MOST_LEVERAGE)
+        probes = _Probes(block.condition(state), rows, rng)
+        is_outlier = np.concatenate([sites.is_outlier(probes.features) for sites in rows.sites])
+        found = [probes.has_shoulders(np.arange(len(is_outlier)), is_outlier, np.zeros(len(is_outlier)))]
+        for other in others:
+            if (moved := is_moved(rows.residuals, other)).any():
+                found.append(probes.has_shoulders(probes.groups, moved, other))
+        return any(found) or not np.all(rows.leverages(rng) < _MOST_LEVERAGE)
 
 
-def _has_shoulders(conditional: SiteConditional, sites: HeavySites, rows: np.ndarray, goals: np.ndarray) -> bool:
-    """Whether the density is still high where the block has moved, as little as it can, to give some row its goal."""
+class _Probes:
+    """Moves the block, as little as it can, to give some rows other residuals."""
 
-    def height(white: np.ndarray) -> np.ndarray:
-        return conditional.remainder(conditional.coloured(white)) - np.square(white).sum(axis=0) / 2
+    def __init__(self, conditional: SiteConditional, rows: HeavyRows, rng: np.random.Generator) -> None:
+        self._conditional, self._rows, self._rng, self.features = conditional, rows, rng, conditional.features
+        self._forms = scipy.sparse.vstack([sites.forms(self.features) for sites in rows.sites], format="csr")
+        self._precision = np.concatenate([sites.precision for sites in rows.sites])
 
-    origin, features, found = np.zeros((conditional.block.basis.size - 1, 1)), conditional.features, False
-    moves, peak = goals - sites.predictors(features, conditional.coloured(origin))[0], height(origin)
-    for part in slices(len(rows), _PROBE_ELEMENTS / (len(origin) + 1)):
-        directions = conditional.whitened_gradient(sites.forms(features, rows[part]))
-        white = moves[rows[part]] * directions / np.square(directions).sum(axis=0)
-        if (is_promising := height(white) > peak - _PROMISING).any():
-            heights = np.array([height(share * white[:, is_promising]) for share in np.linspace(0, 1, _LINE_POINTS)])
-            rise = np.max(heights - np.minimum.accumulate(heights), where=heights > peak - _NEGLIGIBLE, initial=0)
-            if rise > _VALLEY:
-                raise (SeparateModesError if rise > _CHASM else NotConjugateError)(_RIVALS)
-            found |= bool(np.any(heights[-1] > peak - _NEGLIGIBLE))
-    return found
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """A number for each row, which those share that have the same element as their rarest."""
+        forms = self._forms
+        commonness = np.bincount(forms.indices, minlength=forms.shape[1])
+        ranks = 1 + np.argsort(np.argsort(-commonness, kind="stable"))
+        return scipy.sparse.csr_array((ranks[forms.indices], forms.indices, forms.indptr)).max(axis=1).toarray()
+
+    def _height(self, white: np.ndarray) -> np.ndarray:
+        return self._conditional.remainder(self._conditional.coloured(white)) - np.square(white).sum(axis=0) / 2
+
+    def has_shoulders(self, groups: np.ndarray, is_wanted: np.ndarray, goals: np.ndarray) -> bool:
+        """Whether the density is still high where one group with a wanted row has moved to its goals."""
+        size, moves, found = self._conditional.block.basis.size, self._rows.moves(goals, self._conditional), False
+        pulls = scipy.sparse.csr_array((self._precision * moves, (groups, np.arange(len(groups)))))
+        chosen = self._rng.permutation(np.unique(groups[is_wanted]))[:_MOST_PROBES]
+        peak = self._height(np.zeros((size - 1, 1)))
+        for part in slices(len(chosen), _PROBE_ELEMENTS / size):
+            own = pulls[chosen[part]]
+            directions = self._conditional.whitened_gradient((own @ self._forms).T.toarray())
+            white = (own @ moves) * directions / np.square(directions).sum(axis=0)
+            if (is_promising := self._height(white) > peak - _PROMISING).any():
+                shares = np.linspace(0, 1, _LINE_POINTS)
+                heights = np.array([self._height(share * white[:, is_promising]) for share in shares])
+                rise = np.max(heights - np.minimum.accumulate(heights), where=heights > peak - _NEGLIGIBLE, initial=0)
+                if rise > _VALLEY:
+                    raise (SeparateModesError if rise > _CHASM else NotConjugateError)(_RIVALS)
+                found |= bool(np.any(heights[-1] > peak - _NEGLIGIBLE))
+        return found

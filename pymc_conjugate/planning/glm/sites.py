@@ -145,14 +145,15 @@ class HeavySites(Sites):
         """Each row's curvature where it is fitted exactly."""
         return self._response.curvature(self._response.start()[None], self.dispersion(features))[0]
 
-    def outliers(self, eta: np.ndarray, features: np.ndarray) -> np.ndarray:
-        """The rows that are so far from these predictors that they could raise a mode of their own."""
-        return np.flatnonzero(np.abs(eta) > 2 * self._response.reach(self.dispersion(features))[0])
+    def is_outlier(self, features: np.ndarray) -> np.ndarray:
+        """Flags the rows that are so far from their fit that they could raise a mode of their own."""
+        return np.abs(self.centre) > 2 * self._response.reach(self.dispersion(features))[0]
 
-    def forms(self, features: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The gradients of some rows' predictors in the elements, as (element, row)."""
-        design = scipy.sparse.csr_array(self.tile.design[rows]).toarray()
-        return self._by_element @ self._times_features(features, design.T)
+    def forms(self, features: np.ndarray) -> "scipy.sparse.csr_array":
+        """The gradients of the rows' predictors in the elements, as (row, element), at one value of the features."""
+        row, column, value = self._entries
+        entries = value * features[self.tile.feature[column], 0], (row, self.tile.element[column])
+        return scipy.sparse.csr_array(entries, (len(self.centre), self._constant + 1))
 
 
 def _sites(tile: Tile, constant: int) -> Sites:
