@@ -19,6 +19,8 @@ def ratings(rows, raters, items, form="centred", offset=0.0):
         item = rater % items
     elif form == "banded":
         item = (rater * items // raters + rng.integers(8, size=rows)) % items
+    elif form == "islands":
+        item = item // 2 * 2 + rater % 2
     y = offset + 0.3 * x + rng.normal(0, 0.5, raters)[rater] + rng.normal(0, 0.7, items)[item] + rng.normal(size=rows)
     mu, sd_u, sd_v = pm.Normal("mu", offset, 3), pm.HalfNormal("sd_u"), pm.HalfNormal("sd_v")
     if form == "flat":
@@ -31,9 +33,9 @@ def ratings(rows, raters, items, form="centred", offset=0.0):
     pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=y)
 
 
-@pytest.mark.parametrize(("form", "offset"), [("centred", 0), ("centred", 1e9), ("slopes", 0)])
+@pytest.mark.parametrize(("form", "offset"), [("centred", 0), ("centred", 1e9), ("slopes", 0), ("islands", 0)])
 def test_parts_agree_with_the_joint_factorisation_and_mix(form, offset):
-    model = build(lambda: ratings(6000, 130, 100, form, offset))
+    model = build(lambda: ratings(6000, *((200, 180) if form == "islands" else (130, 100)), form, offset))
     assert [update.names for update in Planner(model).route("gibbs").sweep.updates] == [["sd_u", "sigma"], ["sd_v"]]
     parts, whole = (
         pmc.sample(400, model=model, method=method, tune=100, **QUIET).posterior for method in ("gibbs", "collapsed")

@@ -26,9 +26,10 @@ from pymc_conjugate.planning.gaussian_sets import GaussianSets
 _DEAR_CORE, _SMALL_CORE = 80, 30
 
 
-def _core(pairs: Incidence) -> int:
-    """About how many elements stay densely coupled when two latents meet in these pairs of elements.
+def _core(pairs: Incidence) -> tuple[int, list[np.ndarray]]:
+    """About how many elements stay densely coupled when two latents meet in these pairs, and each element's island.
 
+    An island is a set of elements that pairs connect; those in no pair have -1.
     Each level of a breadth-first search separates the graph, and so does an element from each independent cycle.
     """
     graph, height = scipy.sparse.block_array([[None, pairs], [pairs.T, None]], format="csr"), pairs.shape[0]
@@ -38,7 +39,8 @@ def _core(pairs: Incidence) -> int:
     levels = [np.bincount(side[np.isfinite(side)].astype(int) // 2, minlength=1) for side in np.split(depth, [height])]
     # Where most pairs meet, the search cuts one side in two, yet all of it stays coupled.
     widths = [np.convolve(counts, [1, 1]).max() for counts in levels]
-    return int(min(*widths, pairs.nnz - len(depth) + count))
+    islands = np.where(np.bincount(component)[component] > 1, component, -1)
+    return int(min(*widths, pairs.nnz - len(depth) + count)), np.split(islands, [height])
 
 
 class Crossing:
@@ -52,7 +54,8 @@ class Crossing:
 
     def __init__(self, graph: ModelGraph, sets: GaussianSets, candidate: Candidate) -> None:
         self._graph, self._sets, self._candidate = graph, sets, candidate
-        self._rivals: dict[str, set[str]] = {name: set() for name in candidate.names}
+        # For each latent and each that it crosses: the islands of its own elements.
+        self._rivals: dict[str, dict[str, np.ndarray]] = {name: {} for name in candidate.names}
         self.core = 0
         is_large = (
             candidate.family == "Gaussian" and sum(graph.size(name) >= _DEAR_CORE for name in candidate.names) > 1
@@ -68,9 +71,9 @@ class Crossing:
         reads = {x: incidence(expressions, residual.deviation, graph.latents[x].var) for x in large if len(large) > 1}
         known = {name: matrix for name, matrix in reads.items() if matrix is not None}
         for left, right in combinations(known, 2):
-            if (core := _core(known[left].T @ known[right])) > _SMALL_CORE:
-                self._rivals[left].add(right)
-                self._rivals[right].add(left)
+            core, islands = _core(known[left].T @ known[right])
+            if core > _SMALL_CORE:
+                self._rivals[left][right], self._rivals[right][left] = islands
                 self.core = max(self.core, core * (core >= _DEAR_CORE))
 
     def parts(self) -> list[tuple[Candidate, int]]:
@@ -81,7 +84,7 @@ class Crossing:
             if not any(first in group for group in groups):
                 groups.append(group := [first])
                 for name in names:
-                    group += [name] * (name != first and self._rivals[name].isdisjoint(group))
+                    group += [name] * (name != first and self._rivals[name].keys().isdisjoint(group))
         found = []
         for group in groups:
             part = self._sets.candidate([name for name in self._candidate.names if name in group])
@@ -95,14 +98,19 @@ class Crossing:
     def _shifted(self, part: Candidate, others: list[str]) -> Candidate:
         whole = self._sets.candidate([*part.names, *others])
         residuals = {factor: self._sets.residuals(factor) for factor in whole.factors}
-        build = partial(ShiftedBlock, self._graph, part.names, others, residuals)
+        # Finer islands than those of some rival in the part would cross it in their turn.
+        islands = {
+            name: min((x for rival, x in self._rivals[name].items() if rival in part.names), key=lambda x: len(set(x)))
+            for name in others
+        }
+        build = partial(ShiftedBlock, self._graph, part.names, islands, residuals)
         return replace(
             part, factors=whole.factors, given=whole.given | self._graph.expressions.bits(others), build=build
         )
 
 
 class ShiftedBlock(GaussianBlock):
-    """Some latents of a Gaussian block, with an amount by which all levels of each other one move.
+    """Some latents of a Gaussian block, with an amount by which all levels of each other one move on each island.
 
     The data do not see one side of a crossing rise as the other falls, so no draw of one given the other goes far
     that way.
@@ -112,18 +120,22 @@ class ShiftedBlock(GaussianBlock):
         self,
         graph: ModelGraph,
         names: Sequence[str],
-        others: Sequence[str],
+        islands: Mapping[str, np.ndarray],
         residuals: Mapping[Factor, Sequence[Residual]],
     ) -> None:
-        self.shifts = {f"{name}/mean": name for name in others}
+        self.shifts = {f"{name}/mean": name for name in islands}
+        self.places: dict[str, tuple[np.ndarray, int]] = {}
         # The model's variables stand for themselves, so that none is copied for the sake of a parent.
         replacements, latents = {var: var for var in graph.model.basic_RVs}, []
         for key, name in self.shifts.items():
             shape = list(graph.shape(name))
-            shape[int(np.argmax(shape))] = 1
+            axis = int(np.argmax(shape))
+            levels = np.moveaxis(islands[name].reshape(shape), axis, 0).reshape(shape[axis], -1).max(axis=1)
+            distinct, place = np.unique(levels, return_inverse=True)
+            shape[axis], self.places[key] = len(distinct), (place, axis)
             latents.append(Latent(key, pt.tensor(dtype="float64", shape=shape)))
             graph.expressions.add_unknown(key, latents[-1].var)
-            replacements[graph.latents[name].var] = graph.latents[name].var + latents[-1].var
+            replacements[graph.latents[name].var] = graph.latents[name].var + pt.take(latents[-1].var, place, axis)
         shifted = {
             factor: [replace(part, deviation=substitute([part.deviation], replacements)[0]) for part in parts]
             for factor, parts in residuals.items()
@@ -140,8 +152,10 @@ class _ShiftedConditional(GaussianConditional):
     block: ShiftedBlock
 
     def _applied(self, drawn: State) -> State:
-        shifted = {name: self._state[name] + drawn.pop(key) for key, name in self.block.shifts.items()}
-        return drawn | shifted
+        for key, name in self.block.shifts.items():
+            place, axis = self.block.places[key]
+            drawn[name] = self._state[name] + drawn.pop(key).take(place, axis + 1)
+        return drawn
 
     def draw(self, rng: np.random.Generator, size: int) -> State:
         return self._applied(super().draw(rng, size))
