@@ -41,6 +41,8 @@ def test_parts_agree_with_the_joint_factorisation_and_mix(form, offset):
         pmc.sample(400, model=model, method=method, tune=100, **QUIET).posterior for method in ("gibbs", "collapsed")
     )
     assert parts.attrs["conjugate_thinning"] == 1
+    if form == "islands":
+        assert array_stats.ess(parts["u"].values @ np.resize([1, -1], 200)) > 500
     for name in whole.data_vars:
         found, wanted = (np.moveaxis(x[name].values.reshape(4, 400, -1), -1, 0)[::10] for x in (parts, whole))
         assert array_stats.ess(found).min() > 500
