@@ -2,8 +2,10 @@
 
 import inspect
 import logging
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
+from warnings import warn
 
 import pymc as pm
 from pymc.model.core import BaseModel
@@ -13,7 +15,7 @@ from xarray import DataTree
 
 from pymc_conjugate import bambi_models
 from pymc_conjugate.engines import fallback
-from pymc_conjugate.engines.options import Options
+from pymc_conjugate.engines.options import Options, SeparateModesError
 from pymc_conjugate.errors import NotConjugateError, require_counts
 from pymc_conjugate.planning.planner import ROUTES, Planner
 from pymc_conjugate.results.completion import needed_latents, run_route
@@ -108,9 +110,10 @@ def _sample(planner: Planner, draws: int, method: str, keywords: dict[str, Any])
     if method == "advi":
         say("pymc_conjugate: advi, an approximation")
         return _sample_advi(planner, draws, keywords)
+    modes: SeparateModesError | None = None
     if method not in _PYMC_METHODS:
         for route in planner.routes() if method == "auto" else [planner.route(method)]:
-            options = _options(planner, draws, keywords)
+            options = replace(_options(planner, draws, keywords), leaps=modes.leaps if modes else ())
             say(printable(f"pymc_conjugate: {route.method}, {route.summary}"))
             try:
                 tree, warnings = run_route(
@@ -120,13 +123,23 @@ def _sample(planner: Planner, draws: int, method: str, keywords: dict[str, Any])
                 if method != "auto":
                     raise
                 say(f"pymc_conjugate: leaving the {route.method} route, because {error}")
+                modes = error if isinstance(error, SeparateModesError) else modes
                 continue
+            if modes and tree["posterior"].attrs.get("conjugate_moves") != "sweeps and leaps":
+                _warn_of(modes)
             return _finished(tree, warnings, planner.model, keywords)
         method = "pymc"
         say("pymc_conjugate: pymc, because no structure would pay; pmc.explain() says why")
     else:
         say(f"pymc_conjugate: {method}, {_PYMC_METHODS[method]}")
+    if modes:
+        _warn_of(modes)
     return fallback.sample(planner.model, method, {"draws": draws, **keywords})
+
+
+def _warn_of(modes: SeparateModesError) -> None:
+    """Chains that all find one mode pass every diagnostic, so this is said even when the call is quiet."""
+    warn(f"The draws may miss part of the posterior even if the chains agree: {modes}.", stacklevel=4)
 
 
 def _check_keywords(method: str, keywords: dict[str, Any]) -> None:

@@ -17,10 +17,12 @@ from scipy import special, stats
 from pymc_conjugate.engines.gibbs.jumps import Jumps
 from pymc_conjugate.engines.options import Options
 from pymc_conjugate.families import auxiliary
+from pymc_conjugate.graph.density import Unconstrained, joint_density
 from pymc_conjugate.graph.model import read_model
 from pymc_conjugate.planning import crossing
 from pymc_conjugate.planning.updates import exact, holding, slices
 from pymc_conjugate.planning.updates.imputation import Imputation
+from pymc_conjugate.planning.updates.leaps import Leaps
 from pymc_conjugate.planning.updates.relabelling import Relabelling
 from pymc_conjugate.planning.updates.sweep import Sweep
 
@@ -396,6 +398,20 @@ def test_jumps_with_labels_summed_out_keep_the_joint_distribution():
 @pytest.mark.parametrize("inflated", [False, True])
 def test_imputation_keeps_the_joint_distribution(inflated):
     assert geweke_of_counts(inflated=inflated, missing=True, jumps=False) < LIMIT
+
+
+@pytest.mark.parametrize("power", [1, 0.8])
+def test_leaps_keep_the_joint_distribution_unless_their_density_is_wrong(power):
+    (write, prior, data), rng = CASES["cauchy_regression"][0](), np.random.default_rng(8)
+    graph = read_model(build(write))
+    density, space = joint_density(graph, graph.factors.values()), Unconstrained(graph, ["beta", "scale"])
+    ends = [(prior(rng, 4), prior(rng, 4)) for _ in range(3)]
+    latents, reference = prior(rng, 4 * CHAINS), prior(rng, 10 * CHAINS)
+    for _ in range(ROUNDS):
+        given = {"y": data(rng, **latents)}
+        leaps = Leaps(space, lambda state, given=given: power * density(state | given), ends)
+        latents = leaps(latents, rng)
+    assert (largest_gap(latents | given, reference | {"y": data(rng, **reference)}) < LIMIT) == (power == 1)
 
 
 def test_a_planted_loss_of_the_proposals_density_is_caught(monkeypatch):

@@ -2,12 +2,14 @@
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 from helpers import QUIET, assert_matches, build
 from scipy import optimize, special, stats
 
 import pymc_conjugate as pmc
 from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.planning.updates.leaps import Leaps
 
 GROUPS = 20
 GRID = np.linspace(-12, 12, 1201)
@@ -160,17 +162,38 @@ def test_known_scales_choose_the_heaviest_mode_too():
     assert np.all(np.abs(draws.mean(axis=(0, 1)) - truth) < 4 * draws.std(axis=(0, 1)))
 
 
-@pytest.mark.parametrize(("rows", "nu"), [([10, 10, 11], 3), ([30, 31, 29, 30, 30], 2)])
-def test_a_rare_level_that_is_either_far_out_or_all_outliers_is_reported(rows, nu):
-    """Each reading has its own scale for the effects, and by quadrature more than 2% of the mass."""
+def with_odd_groups(odd, *, centred=True):
+    """A model whose first groups have these rows, and each group's rows."""
     rng = np.random.default_rng(0)
-    y = np.concatenate([rows, *(rng.normal() + rng.standard_t(nu, 15) for _ in range(GROUPS - 1))])
-    group = np.repeat(np.arange(GROUPS), [len(rows), *[15] * (GROUPS - 1)])
-    with pm.Model():
-        mean = pm.Normal("a", 0, pm.HalfCauchy("sd", 2), shape=GROUPS)[group]
-        pm.StudentT("y", nu=nu, mu=mean, sigma=pm.HalfNormal("s", 2), observed=y)
-        with pytest.warns(UserWarning, match="may miss part of the posterior.*separate modes"):
-            assert pmc.sample(50, tune=50, **QUIET).posterior.attrs["conjugate_method"] == "gibbs"
+    groups = [*map(np.array, odd), *(rng.normal() + rng.standard_t(2, 15) for _ in range(GROUPS - len(odd)))]
+    with pm.Model() as model:
+        sd = pm.HalfCauchy("sd", 2)
+        a = pm.Normal("a", 0, sd, shape=GROUPS) if centred else pm.Deterministic("a", sd * pm.Normal("z", shape=GROUPS))
+        pm.StudentT("y", nu=2, mu=pt.repeat(a, list(map(len, groups))), sigma=1, observed=np.concatenate(groups))
+    return model, groups
+
+
+@pytest.mark.parametrize(
+    ("odd", "centred"),
+    [([[-6] * 12 + [6.2] * 12], True), ([[30, 31, 29, 30, 30]], False), ([[40] * 3, [-40] * 3], True)],
+    ids=["two clusters", "far out or all outliers", "two that go out together"],
+)
+def test_the_sweep_leaps_between_the_modes_that_were_found(odd, centred):
+    model, groups = with_odd_groups(odd, centred=centred)
+    posterior = pmc.sample(500, model=model, tune=100, **QUIET).posterior
+    assert posterior.attrs["conjugate_moves"] == "sweeps and leaps"
+    grid, sds = np.linspace(-60, 60, 1201), np.geomspace(0.2, 60, 80)
+    joint = np.array([stats.t.logpdf(rows[:, None], 2, grid).sum(axis=0) for rows in groups])
+    joint = joint + stats.norm.logpdf(grid, 0, sds[:, None, None])
+    totals = special.logsumexp(joint, axis=2).sum(axis=1) + stats.halfcauchy.logpdf(sds, scale=2) + np.log(sds)
+    densities = np.tensordot(special.softmax(totals), special.softmax(joint, axis=2), 1)
+    assert_matches(posterior["a"], densities @ grid, np.sqrt(densities @ grid**2 - (densities @ grid) ** 2))
+
+
+def test_modes_that_no_leap_joins_are_reported(monkeypatch):
+    monkeypatch.setattr(Leaps, "__call__", lambda *_: {})
+    with pytest.warns(UserWarning, match="may miss part of the posterior.*separate modes"):
+        pmc.sample(50, model=with_odd_groups([[30, 31, 29, 30, 30]])[0], tune=50, **QUIET)
 
 
 def test_ties_that_leave_the_density_unbounded_are_refused():

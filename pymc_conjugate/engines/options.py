@@ -1,6 +1,6 @@
 """What `sample` hands to an engine, and what it gets back."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from types import ModuleType
@@ -8,8 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import State
 from pymc_conjugate.planning.route import Route
+
+type Leap = tuple[State, State]
+"""Values of all latents about two modes, which show where each lies and how wide it is."""
+
+
+class SeparateModesError(NotConjugateError):
+    """An engine has found modes that it cannot cross between. Its `leaps` let the next one do so."""
+
+    def __init__(self, reason: str, leaps: Sequence[Leap] = ()) -> None:
+        super().__init__(reason)
+        self.leaps = leaps
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,8 @@ class Options:
         The latents whose draws are needed. An engine may return more.
     pymc_keywords
         The caller's other keywords for `pm.sample`, for engines that hand part of the work to PyMC.
+    leaps
+        Pairs of modes that an earlier route has found.
     """
 
     draws: int
@@ -34,6 +48,7 @@ class Options:
     cores: int = 1
     progressbar: bool = False
     pymc_keywords: Mapping[str, Any] = field(default_factory=dict)
+    leaps: Sequence[Leap] = ()
 
     @property
     def size(self) -> int:

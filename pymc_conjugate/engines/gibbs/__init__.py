@@ -14,8 +14,10 @@ from pymc_conjugate.engines.gibbs.jumps import Jumps
 from pymc_conjugate.engines.gibbs.warm_up import chains_of, explore, far_apart, time_between_draws, warm_up
 from pymc_conjugate.engines.options import Draws, Options
 from pymc_conjugate.errors import NotConjugateError
+from pymc_conjugate.graph.density import Unconstrained
 from pymc_conjugate.numerics import State, batch_size
 from pymc_conjugate.planning.gibbs import Gibbs
+from pymc_conjugate.planning.updates.leaps import Leaps
 from pymc_conjugate.planning.updates.relabelling import Relabelling
 from pymc_conjugate.planning.updates.sweep import Sweep
 from pymc_conjugate.text import listed
@@ -23,6 +25,8 @@ from pymc_conjugate.text import listed
 # Thinning aims at this autocorrelation time between kept draws.
 _TIME_BETWEEN_DRAWS = 4.0
 _MOST_THINNING = 12
+# Fewer crossings than this say little about the weights of two modes.
+_ENOUGH_LEAPS = 20
 # With a longer autocorrelation time, NUTS should be faster. Thousands of augmented rows outweigh its compiling.
 _HOPELESS_TIME, _HOPELESS_LONG_TIME, _LONG_ROWS = 20.0, 9.0, 5000
 # With this many rows or array elements, NumPy's loops outlast its calls, so each chain gets a batch and a thread.
@@ -39,7 +43,7 @@ def sample(route: Gibbs, options: Options) -> Draws:
     ends = explore(sweep, options.chains, rng, initvals if isinstance(initvals, dict) else initvals[0] or {})
     moves = "sweeps"
     with suppress(NotConjugateError):
-        jumps = Jumps(sweep, ends, options) if route.can_jump else None
+        jumps = Jumps(sweep, ends, options) if route.can_jump and not options.leaps else None
         if jumps and route.jumps and (draws := jumps.sample()):
             draws.warnings += _switching(sweep.relabellings if jumps.switches else [])
             return draws
@@ -48,12 +52,15 @@ def sample(route: Gibbs, options: Options) -> Draws:
             sweep(ends, rng, [jumps])
             sweep.updates.insert(0, jumps)
             moves = "sweeps and jumps"
+    if options.leaps:
+        leaps = Leaps(Unconstrained(sweep.graph, sweep.summed.rest), sweep.summed, options.leaps)
+        sweep.updates.insert(0, leaps)
     with np.errstate(all="ignore"):
         for update in sweep.updates:
             update.verify(chains_of(ends, np.arange(3) % batch_size(ends)), rng)
     state = far_apart(sweep, ends, options.chains)
     hopeless = _HOPELESS_LONG_TIME if sweep.auxiliary and sweep.rows > _LONG_ROWS else _HOPELESS_TIME
-    warmed = warm_up(sweep, state, rng, options.tune, hopeless if route.may_give_up else math.inf)
+    warmed = warm_up(sweep, state, rng, options.tune, hopeless if route.may_give_up and not options.leaps else math.inf)
     thinning = _thinning(warmed.autocorrelation_time)
     found = _run(sweep, warmed.state, thinning, options)
     # A slow direction may not have shown in warm-up.
@@ -65,6 +72,8 @@ def sample(route: Gibbs, options: Options) -> Draws:
                     found, thinning = longer, needed
     if broken := [name for name, values in found.items() if not np.isfinite(values).all()]:
         raise NotConjugateError(f"the draws of {listed(broken)} are not all finite")
+    if options.leaps and leaps.taken.min() >= _ENOUGH_LEAPS:
+        moves = "sweeps and leaps"
     attrs: dict[str, str | int | float] = {
         "conjugate_moves": moves,
         "conjugate_thinning": thinning,

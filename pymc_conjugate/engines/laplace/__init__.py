@@ -1,12 +1,9 @@
 """Exact MCMC for GLMs and mixed models, in the coordinates that a Laplace approximation makes standard Normal."""
 
-import warnings
-
 import numpy as np
 
 from pymc_conjugate.engines.laplace import independent
 from pymc_conjugate.engines.laplace.approximation import approximate
-from pymc_conjugate.engines.laplace.rivals import SeparateModesError
 from pymc_conjugate.engines.laplace.whitened import Whitened
 from pymc_conjugate.engines.options import Draws, Options
 from pymc_conjugate.errors import NotConjugateError
@@ -16,13 +13,7 @@ from pymc_conjugate.planning.laplace import Laplace
 def sample(route: Laplace, options: Options) -> Draws:
     """Propose everything at once where the approximation is close enough, and otherwise follow the gradient."""
     model = Whitened(route, options.wanted)
-    try:
-        proposal = approximate(model, options.rng, options.cores)
-    except SeparateModesError as error:
-        # The chains of the next route may all find one mode, and then no diagnostic would tell.
-        if not route.is_forced:
-            warnings.warn(f"The draws may miss part of the posterior even if the chains agree: {error}.", stacklevel=2)
-        raise
+    proposal = approximate(model, options.rng, options.cores)
     if not model.has_heavy_tails and (found := independent.sample(model, proposal, options)) is not None:
         return found
 

@@ -7,8 +7,9 @@ from pymc_conjugate.engines.independence.proposal import Proposal
 from pymc_conjugate.engines.independence.target import Target
 from pymc_conjugate.engines.laplace.bend import settle_bend
 from pymc_conjugate.engines.laplace.newton import SiteFit
-from pymc_conjugate.engines.laplace.rivals import SeparateModesError, has_heavy_tails, heaviest
+from pymc_conjugate.engines.laplace.rivals import survey
 from pymc_conjugate.engines.laplace.whitened import Whitened
+from pymc_conjugate.engines.options import SeparateModesError
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.numerics import State, batch_size, select, slices
 from pymc_conjugate.planning.glm.sites import HeavySites
@@ -76,18 +77,22 @@ def _modes(fit: SiteFit, target: Target, rng: np.random.Generator) -> list[Mode]
     every mode found is weighed with sites of its own.
     """
     modes, visited, peaks = target.modes(rng), list[Mode](), list[Mode]()
+    outlines: dict[int, State] = {}
     for _ in range(_MOST_SEARCHES):
         if not (fresh := [mode for mode in modes[:_MOST_VISITS] if not _is_among(mode, visited + peaks)]):
             break
         visited += fresh
-        peaks += [_settle(fit, target, mode) for mode in fresh]
+        for mode in fresh:
+            peaks.append(_settle(fit, target, mode))
+            outlines[id(peaks[-1])] = fit.outline(target.space.constrain(peaks[-1].point[None])[0])
         if (best := max(peaks, key=lambda peak: peak.log_mass)) is not peaks[-1]:
             _settle(fit, target, best)
         modes = target.modes(rng)
     rivals = [peak for peak in peaks if peak.log_mass > best.log_mass - _NEGLIGIBLE and not _is_among(peak, [best])]
     for rival in rivals:
         if not target.log_density(rival.point[None])[0] > rival.log_density - _UNDERSTATED:
-            raise SeparateModesError("the posterior has separate modes that no one approximation serves")
+            leaps = [(outlines[id(best)], outlines[id(other)]) for other in rivals]
+            raise SeparateModesError("the posterior has separate modes that no one approximation serves", leaps)
     missed = [peak for peak in (best, *rivals) if not _is_among(peak, modes)]
     return sorted(modes + missed, key=lambda mode: -mode.log_mass)
 
@@ -107,8 +112,7 @@ def _robust_modes(
         return modes[0]._replace(log_density=float(target.of_state({})[0]))
 
     first = _settle(fit, target, modes[0]) if model.space.size else settle(modes[0])
-    best, lighter = heaviest(model.block, first, state_at, settle, rng)
-    model.has_heavy_tails = has_heavy_tails(model.block, fit, state_at(best), lighter, rng)
+    best, model.has_heavy_tails = survey(model.block, fit, first, state_at, settle, rng)
     return modes if best is first else [best]
 
 

@@ -38,6 +38,10 @@ class SiteFit:
         self._measure_spreads(state)
         self.run(state)
 
+    def outline(self, state: State) -> State:
+        """Values of all latents about the present fit."""
+        return self._block.condition(state).outline()
+
     def _require_bounded(self, conditional: SiteConditional) -> None:
         """Where the data do not bound a Flat latent, each step of Newton's method widens its approximation."""
         draws = self._block.split(conditional.elements(self._white.copy(), 0))

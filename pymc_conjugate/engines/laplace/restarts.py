@@ -26,8 +26,8 @@ class HeavyRows:
 
     Attributes
     ----------
-    residuals
-        The predictors at that fit, in units of its scales.
+    residuals, units
+        The predictors at that fit in units of its scales, and those scales.
     """
 
     def __init__(self, block: SiteBlock, state: State) -> None:
@@ -35,7 +35,7 @@ class HeavyRows:
         self.sites = [sites for sites in block.sites if isinstance(sites, HeavySites)]
         self._bounds = np.cumsum([len(sites.centre) for sites in self.sites])[:-1]
         self._repeats = np.concatenate([sites.repeats for sites in self.sites])
-        self._units = self._scales()
+        self.units = self._scales()
         self.residuals = self.fitted()
 
     def _scales(self) -> np.ndarray:
@@ -43,7 +43,7 @@ class HeavyRows:
 
     def fitted(self) -> np.ndarray:
         """The residuals at the latest fit of the sites, in the same units."""
-        return np.concatenate([sites.centre for sites in self.sites]) / self._units
+        return np.concatenate([sites.centre for sites in self.sites]) / self.units
 
     def is_exact(self) -> bool:
         """Whether a scale at the latest fit is on its way to zero, judging by the gaps between observations."""
@@ -67,7 +67,7 @@ class HeavyRows:
         for sites, own in zip(self.sites, np.split(shares, self._bounds), strict=True):
             sites.trust(own)
         self._block.refresh()
-        return self._predictors(self._block.condition(self._state)) / self._units
+        return self._predictors(self._block.condition(self._state)) / self.units
 
     def _predictors(self, conditional: SiteConditional) -> np.ndarray:
         mean = conditional.coloured(np.zeros((self._block.basis.size - 1, 1)))
@@ -75,7 +75,7 @@ class HeavyRows:
 
     def moves(self, residuals: np.ndarray, conditional: SiteConditional) -> np.ndarray:
         """How far the predictors must go from the conditional's mean to leave these residuals."""
-        return residuals * self._units - self._predictors(conditional)
+        return residuals * self.units - self._predictors(conditional)
 
     def _concentrated(self, residuals: np.ndarray) -> tuple[np.ndarray, float]:
         """Refit to whichever rows fit best. Unlike the model's own weights, these do not need its scale to be right."""

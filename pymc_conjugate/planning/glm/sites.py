@@ -28,6 +28,7 @@ _NODES, _NODE_WEIGHTS = np.array([[-(3**0.5)], [0.0], [3**0.5]]), np.array([1, 4
 _FARTHEST_SITE = 1000.0
 _LONGEST_STEP = 3.0
 _FAINT = 1e-8
+_OUTLINE_PAIRS = 8
 
 
 class Sites:
@@ -219,6 +220,11 @@ class SiteConditional(GaussianConditional):
     def coloured(self, white: np.ndarray) -> np.ndarray:
         """The layout's elements, from (coordinate, batch) without the constant's row."""
         return self.elements(np.concatenate([white, np.ones((1, white.shape[1]))]))
+
+    def outline(self, white: np.ndarray | float = 0.0) -> State:
+        """A few values of all latents about a point, with the approximation's spread and always the same noise."""
+        noise = np.random.default_rng(0).standard_normal((self.block.basis.size - 1, _OUTLINE_PAIRS))
+        return self._state | self.block.split(self.coloured(white + np.hstack([noise, -noise])))
 
     def remainder(self, elements: np.ndarray) -> np.ndarray:
         """The log of the model's density over the approximation's, up to `log_evidence`."""
