@@ -1,7 +1,7 @@
 """Splits a Gaussian block with crossed effects, whose factorisation fills in, into overlapping parts that stay sparse.
 
 Each part holds one side of the crossing and every latent that crosses none of it, such as the intercept. Drawing the
-parts in turn mixes in a few sweeps however many levels there are; Papaspiliopoulos, Roberts and Zanella (2020).
+parts in turn mixes well where each level has many rows and meets levels from all over the other side.
 """
 
 from collections.abc import Mapping, Sequence

@@ -260,9 +260,13 @@ class GaussianConditional:
         """The layout's elements for standard Normal draws, as (coordinate, batch), which are overwritten."""
         return self.block.basis.elements(self.factorisation.colour(white, constant))
 
+    def element_means(self) -> np.ndarray:
+        """The mean of each of the layout's elements, as (element, batch)."""
+        return self.elements(np.zeros(self.factorisation.pivots.shape))
+
     def mean(self) -> State:
         """The mean of each latent."""
-        return self.block.split(self.elements(np.zeros(self.factorisation.pivots.shape)))
+        return self.block.split(self.element_means())
 
     def element_variances(self) -> np.ndarray:
         """The variance of each of the layout's elements, as (element, batch)."""

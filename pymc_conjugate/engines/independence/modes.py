@@ -80,6 +80,15 @@ def _derivatives(centre: np.ndarray, around: np.ndarray, size: int) -> tuple[np.
     return (up - down) / 2, curvature
 
 
+def peak_above(log_density: LogDensity, mode: Mode) -> Mode | None:
+    """Where a mode lies now that the density has changed; None if that is not finite at the old place."""
+    start = mode.point[None]
+    if not np.isfinite(height := log_density(start)).all():
+        return None
+    with np.errstate(all="ignore"):
+        return climb(log_density, start, height, np.linalg.norm(mode.root, axis=1), [])[0]
+
+
 def climb(
     log_density: LogDensity, points: np.ndarray, values: np.ndarray, scale: np.ndarray, known: list[Mode]
 ) -> list[Mode]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_conjugate.engines.independence.modes import Mode, climb
+from pymc_conjugate.engines.independence.modes import Mode, peak_above
 from pymc_conjugate.engines.independence.proposal import Proposal
 from pymc_conjugate.engines.independence.target import Target
 from pymc_conjugate.engines.laplace.bend import settle_bend
@@ -49,11 +49,9 @@ def _target(model: Whitened, rng: np.random.Generator, cores: int) -> Target:
 
 
 def _climb(target: Target, mode: Mode) -> Mode:
-    start = mode.point[None]
-    if not np.isfinite(height := target.log_density(start)).all():
+    if (peak := peak_above(target.log_density, mode)) is None:
         raise NotConjugateError(_NO_FIT)
-    with np.errstate(all="ignore"):
-        return climb(target.log_density, start, height, np.linalg.norm(mode.root, axis=1), [])[0]
+    return peak
 
 
 def _settle(fit: SiteFit, target: Target, mode: Mode) -> Mode:

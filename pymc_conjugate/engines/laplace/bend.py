@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from pymc_conjugate.engines.independence.modes import LogDensity, Mode, climb
+from pymc_conjugate.engines.independence.modes import LogDensity, Mode, peak_above
 from pymc_conjugate.engines.laplace.whitened import Whitened
 from pymc_conjugate.planning.glm.sites import SiteConditional
 
@@ -132,12 +132,8 @@ def settle_bend(model: Whitened, log_density: LogDensity, mode: Mode, rng: np.ra
     """
     model.bend = fit_bend(model, mode, rng)
     for _ in range(_MOST_REFITS if model.bend and len(mode.point) else 0):
-        start = mode.point[None]
-        if not np.isfinite(height := log_density(start)).all():
-            break
-        with np.errstate(all="ignore"):
-            peak = climb(log_density, start, height, np.linalg.norm(mode.root, axis=1), [])[0]
-        if mode.distance(peak.point[None])[0] < 1:
+        peak = peak_above(log_density, mode)
+        if peak is None or mode.distance(peak.point[None])[0] < 1:
             break
         # The other modes were weighed without a bend, and the width is the same to first order.
         mode = mode._replace(point=peak.point)

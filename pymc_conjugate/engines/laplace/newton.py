@@ -55,21 +55,18 @@ class SiteFit:
 
     def _measure_spreads(self, state: State) -> None:
         conditional = self._block.condition(state)
-        mean, draws = self._mean(conditional), conditional.elements(self._white.copy())
+        mean, draws = conditional.element_means(), conditional.elements(self._white.copy())
         with np.errstate(all="ignore"):
             for i, sites in enumerate(self._block.sites):
                 moves = sites.predictors(conditional.features, draws) - sites.predictors(conditional.features, mean)
                 self._spreads[i] = np.fmin(np.sqrt(np.square(moves).mean(axis=0)), _WIDEST_SPREAD * sites.unit)
-
-    def _mean(self, conditional: SiteConditional) -> np.ndarray:
-        return conditional.elements(np.zeros((len(self._white), 1)))
 
     def run(self, state: State) -> None:
         """Refit until the predictors stay where their sites were fitted."""
         block = self._block
         for step in range(_MOST_STEPS):
             conditional = block.condition(state)
-            mean, features = self._mean(conditional), conditional.features
+            mean, features = conditional.element_means(), conditional.features
             if not np.isfinite(mean).all():
                 return
             if self._flat and not self._is_started:

@@ -70,7 +70,7 @@ class HeavyRows:
         return self._predictors(self._block.condition(self._state)) / self.units
 
     def _predictors(self, conditional: SiteConditional) -> np.ndarray:
-        mean = conditional.coloured(np.zeros((self._block.basis.size - 1, 1)))
+        mean = conditional.element_means()
         return np.concatenate([sites.predictors(conditional.features, mean)[0] for sites in self.sites])
 
     def moves(self, residuals: np.ndarray, conditional: SiteConditional) -> np.ndarray:
