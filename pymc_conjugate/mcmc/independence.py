@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_conjugate.errors import SPOILT, PoorProposalError
+from pymc_conjugate.mcmc.audit import FEW_AXES
 from pymc_conjugate.mcmc.batches import along_chains
 from pymc_conjugate.mcmc.density import without_nan
 from pymc_conjugate.mcmc.importance import efficiency, log_mean, pareto_k, resampled
@@ -26,6 +27,8 @@ LONGEST_STAY = 12
 STAY_IN_A_HOLE = 6
 FEWEST_PROPOSALS = 300
 _EVIDENCE_DRAWS, _EVIDENCE_STEPS = 2000, 4
+# How many times too rare the proposal for an evidence may be.
+_DEEPEST_HOLE = 25.0
 _MOST_SPOILT = 0.03
 
 
@@ -156,7 +159,13 @@ class IndependenceSampler:
 
     def log_integral(self, proposal: Proposal, rng: np.random.Generator) -> tuple[float, float]:
         """The log of the density's integral and its standard error, from points that the proposal was not fitted to."""
-        found, _, is_cut = replace(self, steps=_EVIDENCE_STEPS)._enough(proposal, _EVIDENCE_DRAWS, rng)
+        sampler = replace(self, steps=_EVIDENCE_STEPS)
+        if proposal.points.shape[1] > FEW_AXES:
+            # Among many coordinates, a hole on one axis is the edge of mass that no scan sees and no refit reaches.
+            if proposal.shortfall > _DEEPEST_HOLE:
+                raise PoorProposalError("the posterior has a part that the proposal lacks")
+            sampler = replace(sampler, refits=0)
+        found, _, is_cut = sampler._enough(proposal, _EVIDENCE_DRAWS, rng)
         if is_cut:
             raise KeyboardInterrupt
         log_weights = without_nan(found["log_weight"])
