@@ -10,7 +10,7 @@ from pymc.util import RandomState, get_random_generator
 
 from pymc_conjugate.bambi_models import pymc_model
 from pymc_conjugate.engines.planner import Planner
-from pymc_conjugate.engines.route import Route, SeparateModesError, engine_of
+from pymc_conjugate.engines.route import Route, SeparateModesError, blas_threads, engine_of
 from pymc_conjugate.errors import BadInputError, NotConjugateError, PoorProposalError
 from pymc_conjugate.graph.evaluate.density import require_normalised
 from pymc_conjugate.graph.model import ModelGraph
@@ -110,7 +110,8 @@ def _evidence(planner: Planner, rng: np.random.Generator) -> Evidence:
         if isinstance(refusal, SeparateModesError) and not _has_few_unknowns(route):
             break
         try:
-            value, error = engine_of(route).log_evidence(route, rng)
+            with blas_threads(route):
+                value, error = engine_of(route).log_evidence(route, rng)
         except PoorProposalError as flaw:
             refusal = refusal or PoorProposalError(f"the evidence cannot be estimated reliably, because {flaw}")
         except NotConjugateError as declined:

@@ -39,6 +39,20 @@ def gammaln(x: ArrayLike) -> np.ndarray:
     return scipy.special.gammaln(x)
 
 
+def softplus(x: ArrayLike) -> np.ndarray:
+    """`log(1 + exp(x))`, in place but for one array. Beyond the cut-off it rounds to `x`."""
+    found = np.asarray(np.minimum(x, 40.0))
+    return np.maximum(np.log1p(np.exp(found, out=found), out=found), x, out=found)
+
+
+def sigmoid(x: ArrayLike) -> np.ndarray:
+    """`1 / (1 + exp(-x))`, likewise. SciPy's `expit` takes several times as long."""
+    found = np.asarray(np.negative(x, dtype=float))
+    np.exp(found, out=found)
+    found += 1
+    return np.reciprocal(found, out=found)
+
+
 def finite_or_impossible(log_densities: np.ndarray) -> np.ndarray:
     """With minus infinity wherever a log density is not finite."""
     return np.where(np.isfinite(log_densities), log_densities, -np.inf)
@@ -131,6 +145,22 @@ def scramble(x: np.ndarray) -> np.ndarray:
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x = (x ^ (x >> np.uint64(shift))) * np.uint64(multiplier)
     return x ^ (x >> np.uint64(31))
+
+
+def eigh(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`numpy.linalg.eigh` for a stack. Order two takes one Jacobi rotation, which beats a LAPACK call for each."""
+    if matrices.shape[-1] == 1:
+        return matrices[..., 0], np.ones(matrices.shape)
+    if matrices.shape[-1] != 2:
+        return np.linalg.eigh(matrices)
+    first, last, off = matrices[..., 0, 0], matrices[..., 1, 1], matrices[..., 1, 0]
+    half = last / 2 - first / 2
+    radius = np.abs(half) + np.hypot(half, off)
+    tangent = np.where(half < 0, -off, off) / np.where(radius > 0, radius, 1)
+    values, cos = np.stack([first - tangent * off, last + tangent * off], axis=-1), 1 / np.hypot(tangent, 1)
+    axes = np.stack([cos, tangent * cos, -tangent * cos, cos], axis=-1).reshape(matrices.shape)
+    is_reversed = (half < 0)[..., None]
+    return np.where(is_reversed, values[..., ::-1], values), np.where(is_reversed[..., None], axes[..., ::-1], axes)
 
 
 def cholesky(matrices: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from pymc_conjugate import bambi_models
 from pymc_conjugate.engines import fallback
 from pymc_conjugate.engines.guard import Guard
 from pymc_conjugate.engines.planner import ROUTES, Planner
-from pymc_conjugate.engines.route import Options, SeparateModesError
+from pymc_conjugate.engines.route import Options, Route, SeparateModesError, blas_threads
 from pymc_conjugate.errors import NotConjugateError, require_counts
 from pymc_conjugate.graph.upstream import cpu_count
 from pymc_conjugate.results.completion import needed_latents, run_route
@@ -158,7 +158,7 @@ def _sample_by_routes(
     for route in planner.routes(guard=guard) if method == "auto" else planner.routes(method, forced=True):
         options, warmup = _options(draws, keywords), _kept_warmup(keywords)
         try:
-            with guard.around(f"running the {route.method} route"):
+            with guard.around(f"running the {route.method} route"), _blas_limit(keywords, route):
                 wanted = needed_latents(planner, var_names, options.size + warmup * options.chains)
                 options = replace(options, wanted=wanted, mode_pairs=modes.pairs if modes else ())
                 _say(f"{route.method}, {route.summary}", keywords)
@@ -214,10 +214,10 @@ def _kept_warmup(keywords: dict[str, Any]) -> int:
     return _count("tune", keywords.get("tune"), _DEFAULT_TUNE) if is_kept and keywords.get("tune") != 0 else 0
 
 
-def _blas_limit(keywords: dict[str, Any]) -> AbstractContextManager[Any]:
-    """Holds BLAS to `blas_cores` threads. Without a number, the engines limit it where their own threads run."""
-    if (limit := keywords.get("blas_cores")) in (None, "auto"):
-        return nullcontext()
+def _blas_limit(keywords: dict[str, Any], route: Route | None = None) -> AbstractContextManager[Any]:
+    """Holds BLAS to `blas_cores` threads. As in PyMC, "auto" gives a sampler one, and None sets no limit."""
+    if (limit := keywords.get("blas_cores", "auto")) in (None, "auto"):
+        return blas_threads(route) if route and limit else nullcontext()
     if not isinstance(limit, Integral):
         raise ValueError(f"blas_cores must be a whole number, 'auto' or None, not {limit!r}.")
     # SciPy has a BLAS of its own, and a limit reaches only the libraries that are loaded.

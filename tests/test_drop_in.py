@@ -14,6 +14,7 @@ from scipy import stats
 
 import pymc_conjugate as pmc
 from pymc_conjugate.engines import exact
+from pymc_conjugate.engines.collapsed import run as collapsed_run
 from pymc_conjugate.results import memory
 
 SLOW = QUIET | {"cores": 1, "tune": 7, "nuts_sampler": "pymc", "compile_kwargs": {"mode": "FAST_COMPILE"}}
@@ -78,6 +79,21 @@ def test_blas_cores_holds_while_a_route_runs(monkeypatch):
         pmc.sample(5, model=build(regression), blas_cores=1)
         assert threads() == before
     assert seen[0] <= {1}
+
+
+@pytest.mark.parametrize(("keywords", "wanted"), [({}, 1), ({"blas_cores": None}, 2), ({"blas_cores": 2}, 2)])
+def test_a_sampler_has_one_blas_thread_by_default(keywords, wanted, monkeypatch):
+    def sample(*arguments):
+        seen.extend(pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas")
+        return original(*arguments)
+
+    seen, original = [], collapsed_run.sample
+    monkeypatch.setattr(collapsed_run, "sample", sample)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu"), pm.HalfNormal("sigma"), observed=[0.1, 0.7, -0.4])
+    with threadpoolctl.threadpool_limits(2):
+        pmc.sample(20, model=model, **keywords)
+    assert set(seen) == {wanted}
 
 
 @pytest.mark.parametrize("method", ["exact", "pymc"])

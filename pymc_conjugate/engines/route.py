@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -9,6 +10,7 @@ from types import ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from pymc_conjugate.errors import PoorMixingError
 from pymc_conjugate.numerics import State
@@ -114,6 +116,11 @@ class Draws:
     attrs: dict[str, str | int | float] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     crosses_modes: bool = False
+
+
+def blas_threads(route: Route) -> AbstractContextManager[Any]:
+    """One thread for a sampler's many small products, between which more would only spin and stall each other."""
+    return nullcontext() if route.method == "exact" else threadpool_limits(1, "blas")
 
 
 def engine_of(route: Route) -> ModuleType:

@@ -13,7 +13,7 @@ from pytensor.tensor.utils import import_func_from_string
 
 from pymc_conjugate.errors import NotConjugateError
 from pymc_conjugate.graph import ops
-from pymc_conjugate.numerics import aligned, cholesky, gammaln
+from pymc_conjugate.numerics import aligned, cholesky, gammaln, sigmoid, softplus
 
 type Kernel = Callable[..., Any]
 
@@ -25,8 +25,8 @@ _ELEMENTWISE: dict[str, Any] = {
     "GammaLn": gammaln,
     "Log1mexp": lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
     "Second": ops.second,
-    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "Softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
+    "Sigmoid": sigmoid,
+    "Softplus": softplus,
     "TriGamma": lambda x: scipy.special.polygamma(1, x),
 }
 _REDUCTIONS: dict[str, np.ufunc] = {

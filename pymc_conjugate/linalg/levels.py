@@ -4,6 +4,7 @@ Each level eliminates a set of variables that share no entry, in a few array ope
 log(n) levels. What remains once the matrix has filled in goes to LAPACK.
 """
 
+import math
 from copy import copy
 from functools import partial
 from typing import NamedTuple, Self
@@ -16,12 +17,14 @@ from pymc_conjugate.numerics import TINY, cholesky, compact, ramps, scramble, sp
 
 _SMALL_CORE = 40
 _LONG_BATCH = 16
+_FULL_AT = 4
 
 
 class _Panel(NamedTuple):
     """A level's columns as a dense matrix of (pivot, distinct neighbour), whose Gram matrix holds all their pairs."""
 
     shape: tuple[int, int]
+    neighbours: np.ndarray
     edge_cells: np.ndarray
     target_cells: np.ndarray
 
@@ -30,11 +33,15 @@ class _Panel(NamedTuple):
         height, width = self.shape
         return 1500 + 3 * len(self.edge_cells) + (height + 2 * width) * width // 2 + height * width**2 // 50
 
-    def updates(self, columns: np.ndarray) -> np.ndarray:
-        batch = columns.shape[1]
-        panel = np.zeros((batch, *self.shape))
-        panel.reshape(batch, -1)[:, self.edge_cells] = columns.T
-        return (panel.mT @ panel).reshape(batch, -1).take(self.target_cells, axis=1).T
+    @property
+    def is_full(self) -> bool:
+        """Whether so many cells are filled that solves should use the panel too."""
+        return math.prod(self.shape) <= _FULL_AT * len(self.edge_cells)
+
+    def filled(self, columns: np.ndarray) -> np.ndarray:
+        found = np.zeros((columns.shape[1], *self.shape))
+        found.reshape(len(found), -1)[:, self.edge_cells] = columns.T
+        return found
 
 
 class _Level(NamedTuple):
@@ -60,13 +67,58 @@ class _Level(NamedTuple):
     def update_work(self) -> int:
         return self.panel.work if self.panel else 3 * len(self.distinct[0]) + self.by_target.nnz // 2
 
-    def updates(self, columns: np.ndarray) -> np.ndarray:
-        """What eliminating the pivots takes from each target."""
+    def eliminated(self, columns: np.ndarray) -> tuple["_Edges | _Panels", np.ndarray]:
+        """The columns in the form that solves fastest, and what eliminating the pivots takes from each target."""
         if self.panel:
-            return self.panel.updates(columns)
+            panels = self.panel.filled(columns)
+            updates = (panels.mT @ panels).reshape(len(panels), -1).take(self.panel.target_cells, axis=1).T
+            return _Panels(self.panel, panels) if self.panel.is_full else _Edges(self, columns), updates
         products = columns.take(self.distinct[0], axis=0)
         products *= columns.take(self.distinct[1], axis=0)
-        return self.by_target @ products
+        return _Edges(self, columns), self.by_target @ products
+
+
+class _Edges(NamedTuple):
+    """A level's columns of the Cholesky factor, as (edge, batch)."""
+
+    level: _Level
+    columns: np.ndarray
+
+    def spliced(self, other: "_Edges | _Panels", sources: np.ndarray) -> Self:
+        return self._replace(columns=spliced(self.columns, other.columns, sources))
+
+    def at_pivots(self, values: np.ndarray) -> np.ndarray:
+        known = values.take(self.level.neighbour, axis=0)
+        known *= self.columns
+        return self.level.by_pivot @ known
+
+    def take_from_neighbours(self, values: np.ndarray, solved: np.ndarray) -> None:
+        values -= self.level.by_neighbour @ (self.columns * solved.take(self.level.owner, axis=0))
+
+
+class _Panels(NamedTuple):
+    """The same as (batch, pivot, distinct neighbour)."""
+
+    panel: _Panel
+    matrices: np.ndarray
+
+    @property
+    def columns(self) -> np.ndarray:
+        return self.matrices.reshape(len(self.matrices), -1).take(self.panel.edge_cells, axis=1).T
+
+    def spliced(self, other: "_Edges | _Panels", sources: np.ndarray) -> Self:
+        return self._replace(matrices=spliced(self.matrices, other[1], sources, axis=0))
+
+    def at_pivots(self, values: np.ndarray) -> np.ndarray:
+        return _times(self.matrices, values.take(self.panel.neighbours, axis=0))
+
+    def take_from_neighbours(self, values: np.ndarray, solved: np.ndarray) -> None:
+        values[self.panel.neighbours] -= _times(self.matrices.mT, solved)
+
+
+def _times(matrices: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Each matrix times its own column, or a single one times all."""
+    return matrices[0] @ right if len(matrices) == 1 else (matrices @ right.T[..., None])[..., 0].T
 
 
 def _summing(group: np.ndarray, column: np.ndarray, shape: tuple[int, int]) -> "scipy.sparse.csr_array":
@@ -157,7 +209,7 @@ class Levels:
         shared, column = compact(neighbour)
         cells = np.empty(len(targets), dtype=np.int64)
         cells[target] = column[left] * len(shared) + column[right]
-        panel = _Panel((len(pivots), len(shared)), owner * len(shared) + column, cells)
+        panel = _Panel((len(pivots), len(shared)), shared, owner * len(shared) + column, cells)
         self.levels.append(level._replace(panel=panel) if panel.work < level.update_work else level)
         off_diagonal = new_i != new_j
         return new_i[off_diagonal], new_j[off_diagonal], slots[off_diagonal]
@@ -182,16 +234,16 @@ class LevelFactor:
         values = np.zeros((elimination.slots, batch))
         values[: len(entries)] = entries
         # Each level's columns of the Cholesky factor, and the inverse of its diagonal.
-        self._columns: list[tuple[np.ndarray, ...]] = []
+        self._columns: list[tuple[_Edges | _Panels, np.ndarray]] = []
         for level in elimination.levels:
             scale = 1 / np.sqrt(values.take(level.pivots, axis=0))
             # `take` copies rows several times faster than indexing does.
             columns = values.take(level.slot, axis=0)
             columns *= scale.take(level.owner, axis=0)
-            updated = values.take(level.targets, axis=0)
-            updated -= level.updates(columns)
+            updated, (kept, updates) = values.take(level.targets, axis=0), level.eliminated(columns)
+            updated -= updates
             values[level.targets] = updated
-            self._columns.append((columns, scale))
+            self._columns.append((kept, scale))
         dense = np.zeros((batch, len(core) ** 2))
         dense[:, elimination.core_cells] = values.take(elimination.core_slots, axis=0).T
         # The constant's pivot may be zero or less, which LAPACK would refuse.
@@ -205,7 +257,10 @@ class LevelFactor:
     def spliced(self, other: Self, sources: np.ndarray) -> Self:
         """See `Factorisation`."""
         found, join = copy(self), partial(spliced, sources=sources)
-        found._columns = [tuple(map(join, *pair)) for pair in zip(self._columns, other._columns, strict=True)]
+        found._columns = [
+            (own.spliced(new, sources), join(scale, new_scale))
+            for (own, scale), (new, new_scale) in zip(self._columns, other._columns, strict=True)
+        ]
         found.pivots = join(self.pivots, other.pivots)
         found._lower, found._shift = join(self._lower, other._lower, axis=0), join(self._shift, other._shift)
         return found
@@ -223,20 +278,20 @@ class LevelFactor:
                 if len(lower) == 1
                 else np.linalg.solve(matrices, right.T[..., None])[..., 0].T
             )
+        from pymc_conjugate.linalg.dense import one_thread
+
         sides = [right] if len(lower) == 1 else right.T
         # SciPy's checks around this take many times as long as a small solve.
         solve = partial(scipy.linalg.lapack.dtrtrs, trans=int(not transposed))
-        solved = [solve(matrix.T, side)[0] for matrix, side in zip(lower, sides, strict=True)]
-        return np.column_stack(solved)
+        with one_thread():
+            return np.column_stack([solve(matrix.T, side)[0] for matrix, side in zip(lower, sides, strict=True)])
 
     def unwhiten(self, white: np.ndarray, constant: float) -> np.ndarray:
         """See `Factorisation`."""
         core = self._elimination.core[:-1]
         white[core] = self._solve_core(white[core] - constant * self._shift, transposed=True)
         for level, (columns, scale) in zip(self._elimination.levels[::-1], self._columns[::-1], strict=True):
-            known = white.take(level.neighbour, axis=0)
-            known *= columns
-            white[level.pivots] = (white.take(level.pivots, axis=0) - level.by_pivot @ known) * scale
+            white[level.pivots] = (white.take(level.pivots, axis=0) - columns.at_pivots(white)) * scale
         return white
 
     def whiten(self, forms: np.ndarray) -> np.ndarray:
@@ -244,7 +299,7 @@ class LevelFactor:
         found, core = forms.astype(float), self._elimination.core[:-1]
         for level, (columns, scale) in zip(self._elimination.levels, self._columns, strict=True):
             found[level.pivots] = solved = found.take(level.pivots, axis=0) * scale
-            found -= level.by_neighbour @ (columns * solved.take(level.owner, axis=0))
+            columns.take_from_neighbours(found, solved)
         found[core] = self._solve_core(found[core], transposed=False)
         return found
 
@@ -259,8 +314,9 @@ class LevelFactor:
             dense += mean.mT * mean
         found = np.zeros((elimination.slots, batch))
         found[elimination.core_slots] = dense.reshape(batch, -1)[:, elimination.core_cells].T
-        for level, (columns, scale) in zip(elimination.levels[::-1], self._columns[::-1], strict=True):
-            slopes, known, edges = columns * scale[level.owner], found[level.updated], np.zeros(columns.shape)
+        for level, (kept, scale) in zip(elimination.levels[::-1], self._columns[::-1], strict=True):
+            slopes, known = kept.columns * scale[level.owner], found[level.updated]
+            edges = np.zeros(slopes.shape)
             np.subtract.at(edges, level.left, known * slopes[level.right])
             np.subtract.at(edges, level.right, known * slopes[level.left] * (level.left != level.right)[:, None])
             found[level.slot] = edges

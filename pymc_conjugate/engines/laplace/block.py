@@ -54,6 +54,8 @@ class LaplaceBlock(GaussianBlock):
         Roughly how many array elements the remainder costs for one value of the batch.
     has_formulas
         Whether some rows are not written by hand, and so may be anything but log-concave.
+    is_centred
+        Whether the other latents act on the block only through its Gaussian factors, and not on its elements' meaning.
     positive
         The elements that must be positive, though the density goes on beyond zero.
     """
@@ -80,6 +82,8 @@ class LaplaceBlock(GaussianBlock):
                 f"{listed([*choice.positive])} must be positive, which a block with a process cannot ensure"
             )
         self._gaussian_factors, self._space = choice.gaussian, space
+        rows_read = any(graph.mask(factor) & expressions.bits(space.parts) for factor in linear)
+        self.is_centred = not (rows_read or self.dense or self.layout.substitution)
         self.has_formulas, self._followed = bool(formulas), np.zeros(0, dtype=int)
         observations = list[PseudoObservations]()
         for child, predictor in choice.predictors.items():

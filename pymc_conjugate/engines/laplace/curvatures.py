@@ -3,7 +3,7 @@
 import numpy as np
 
 from pymc_conjugate.engines.laplace.formula_rows import FormulaResponse
-from pymc_conjugate.numerics import TINY
+from pymc_conjugate.numerics import TINY, eigh
 
 
 def natural_units(slopes: np.ndarray, curvatures: np.ndarray, repeats: np.ndarray, before: np.ndarray) -> np.ndarray:
@@ -35,6 +35,6 @@ def made_definite(curvature: np.ndarray) -> np.ndarray:
     roots = np.sqrt(np.maximum(diagonal, 0))
     outer, identity = roots[:, :, None] * roots[:, None], np.eye(diagonal.shape[1])
     correlations = np.where(outer > 0, curvature / (outer + TINY**0.25), 0) * (1 - identity)
-    correlations /= np.maximum(-np.linalg.eigvalsh(correlations)[:, :1, None], 1)
+    correlations /= np.maximum(-eigh(correlations)[0][:, :1, None], 1)
     shares = np.sqrt(np.clip(diagonal.sum(axis=0) / (np.square(roots).sum(axis=0) + TINY), 0.1, 1))
     return (identity + correlations) * outer * np.outer(shares, shares)

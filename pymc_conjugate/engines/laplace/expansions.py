@@ -17,7 +17,7 @@ from pymc_conjugate.engines.laplace.formula_rows import FormulaResponse
 from pymc_conjugate.engines.laplace.merged_rows import Tile
 from pymc_conjugate.engines.laplace.pseudo_observations import FARTHEST, WIDEST_SPREAD, PseudoObservations, Spread
 from pymc_conjugate.graph.dependence.design import Terms
-from pymc_conjugate.numerics import TINY
+from pymc_conjugate.numerics import TINY, eigh
 
 # In a predictor's units: the half-widths between which slopes are compared.
 _NARROWEST, _WIDEST = 0.1, 2.5
@@ -26,6 +26,10 @@ _FLAT = 0.01
 _MOST_DENSE_COLUMNS, _MOST_SHRINKINGS = 300, 6
 _MOST_LOG_SCALE = 30.0
 _FAINT = 1e-6
+# With more entries, a product with the Gram matrix costs more than the passes over the rows that it saves.
+_GRAM_PER_PREDICTOR = 4
+# From this length on, NumPy's loops may run along the batch.
+_LONG_BATCH = 12
 
 
 class _Expansion(NamedTuple):
@@ -126,14 +130,36 @@ class Expansions(PseudoObservations[FormulaResponse]):
         found = found.reshape(moves.shape)
         return found * self._scale(dispersion)[:, None] if self._is_following else found
 
+    @cached_property
+    def gram(self) -> "scipy.sparse.csr_array":
+        """The precision of the values of the design's columns, before the hyperparameters scale it."""
+        blocks = [[scipy.sparse.diags_array(entries) for entries in line] for line in self.precision]
+        return self.tile.gram(scipy.sparse.block_array(blocks, format="csr"))
+
+    @cached_property
+    def _pulls(self) -> np.ndarray:
+        """The means' pull on the columns, and its derivative in each followed hyperparameter."""
+        means = np.concatenate([[self.mean - self.tile.offset], self.drift])
+        return self.tile.in_columns(self.weighted(means, self.expansion.anchor[None]))
+
+    def gradient(self, features: np.ndarray, elements: np.ndarray) -> np.ndarray:
+        """The remainder's gradient in the elements. The expansions' part is linear, so it need not read the rows."""
+        tile, dispersion = self.tile, self.tile.dispersion(features)
+        if self.gram.nnz > _GRAM_PER_PREDICTOR * len(self.centre):
+            return super().gradient(features, elements)
+        eta = tile.predictors(features, elements, "K" if elements.shape[1] >= _LONG_BATCH else "C")
+        pull = self._pulls[:, :1] + self._pulls[:, 1:] @ self._offsets(dispersion).T
+        linear = (self.gram @ tile.column_values(features, elements) - pull) * self._scale(dispersion)
+        return tile.in_elements(features, tile.in_columns(tile.response.slope(eta, dispersion)) + linear)
+
     def constant(self, dispersion: np.ndarray) -> np.ndarray:
         """What `rows` leaves out of the log likelihood."""
         return np.zeros(1)
 
     def spread(self, moves: np.ndarray) -> Spread:
         """Along the axes of each row's covariance."""
-        scaled = np.nan_to_num(moves / self.unit).reshape(len(moves), self.tile.width, -1).T
-        variances, axes = np.linalg.eigh(scaled @ scaled.mT / len(moves))
+        scaled = (moves / self.unit).reshape(len(moves), self.tile.width, -1)
+        variances, axes = eigh(np.nan_to_num(np.einsum("djr,dkr->jkr", scaled, scaled).T / len(moves)))
         lengths = np.sqrt(np.maximum(variances, 0))
         roots = axes * (lengths / np.maximum(lengths[:, -1:] / WIDEST_SPREAD, 1))[:, None]
         return Spread.along(roots.T.reshape(self.tile.width, -1) * self.unit)
@@ -169,7 +195,7 @@ class Expansions(PseudoObservations[FormulaResponse]):
         if len(spread.weights) > 1:
             slope = by_row(spread.weights @ response.slope(centre + shares * spread.offsets, dispersion[:1]))
         definite = curvature
-        if np.linalg.eigvalsh(np.nan_to_num(curvature))[:, 0].min() < -_FLAT:
+        if eigh(np.nan_to_num(curvature))[0][:, 0].min() < -_FLAT:
             if response.function.link is not None:
                 definite = gauss_newton(response, beside, dispersion[:1], half / units)
             definite = made_definite(np.nan_to_num(definite))
@@ -199,7 +225,7 @@ class Expansions(PseudoObservations[FormulaResponse]):
     def _with(self, curvature: np.ndarray, *, is_signed: bool = False) -> Self:
         """With this curvature, kept far enough from zero that the means stay near."""
         expansion, units = self.expansion, self._units
-        values, axes = np.linalg.eigh(np.nan_to_num(curvature))
+        values, axes = eigh(np.nan_to_num(curvature))
         turns = expansion.turns - expansion.growth[:, None, None] * expansion.slope
         pulls = np.einsum("jik,ikm->jim", np.concatenate([expansion.slope[None], turns]), axes)
         floor = np.abs(pulls[0]) / FARTHEST + np.abs(pulls[1:]).max(axis=0, initial=0) / FARTHEST**2 + TINY**0.25
@@ -243,8 +269,7 @@ def sharpened(observations: Sequence[PseudoObservations]) -> list[PseudoObservat
     for rows in expanded:
         expansion, places = rows.expansion._replace(growth=growth), np.searchsorted(columns, rows.tile.columns)
         signed[rows] = found = replace(rows, expansion=expansion)._with(expansion.curvature, is_signed=True)
-        blocks = [[scipy.sparse.diags_array(entries) for entries in line] for line in found.precision]
-        total[np.ix_(places, places)] += rows.tile.gram(scipy.sparse.block_array(blocks, format="csr"))
+        total[np.ix_(places, places)] += found.gram.toarray()
     is_varying = columns % (expanded[0].tile.constant + 1) < expanded[0].tile.constant
     total = total[np.ix_(is_varying, is_varying)]
     roots = np.sqrt(np.abs(np.diagonal(total))) + TINY**0.25

@@ -59,7 +59,7 @@ class FormulaResponse:
     def slope(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """Each row's derivatives. They only guide a sampler, so differences or zeros serve where they overflow."""
         *leading, size = self._shape(eta, dispersion)
-        found = np.zeros((*leading, eta.shape[-1]))
+        found = np.empty_like(eta, float, shape=(*leading, eta.shape[-1]))
         for k, slope in enumerate(self.function.slopes(*self.arguments(eta, dispersion))):
             np.multiply(slope, self.repeats, out=found[..., k * size : (k + 1) * size])
         if not np.isfinite(found.sum()):

@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_conjugate.engines.laplace.audit import Findings
 from pymc_conjugate.engines.laplace.moves import Tuning, Walkers, sweep, walkers_at
-from pymc_conjugate.engines.laplace.warm_up import MOST_THINNING, hopeless_time, sweep_costs, warm_up
+from pymc_conjugate.engines.laplace.warm_up import MOST_THINNING, hopeless_time, prepared, sweep_costs, warm_up
 from pymc_conjugate.engines.laplace.whitened import Whitened
 from pymc_conjugate.engines.route import Draws, Options
 from pymc_conjugate.errors import TooDearError
@@ -41,6 +41,7 @@ def sample(model: Whitened, proposal: Proposal, findings: Findings, options: Opt
     """The draws, or `NotConjugateError` if they mix badly even when thinned, unless the route was forced."""
     if 2 * model.given_work > model.route.budget:
         raise TooDearError("the posterior is too far from Gaussian for a block that costs so much to factorise")
+    proposal = prepared(model, proposal, findings, options.rng)
 
     def observe(walkers: Walkers) -> State:
         elements = walkers.block.elements.take(model.recorded, axis=0).T

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 import scipy
 
-from pymc_conjugate.numerics import LOG_2PI, distinct_rows, gammaln
+from pymc_conjugate.numerics import LOG_2PI, distinct_rows, gammaln, sigmoid, softplus
 
 
 class Likelihood(Protocol):
@@ -39,10 +39,6 @@ class Response(Likelihood, Protocol):
 def _log_factorials(counts: np.ndarray) -> float:
     values, repeats = np.unique(counts[counts > 1], return_counts=True)
     return float(gammaln(values + 1) @ repeats) if len(values) else 0.0
-
-
-def _softplus(x: np.ndarray) -> np.ndarray:
-    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
 
 
 def _softplus_sum(eta: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -80,11 +76,11 @@ class Logit(_Trials):
 
     def rows(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """Each row's log likelihood, up to a constant."""
-        return eta * self._successes - self._trials * _softplus(eta)
+        return eta * self._successes - self._trials * softplus(eta)
 
     def slope(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """Each row's derivative."""
-        return self._successes - self._trials / (1 + np.exp(-eta))
+        return self._successes - self._trials * sigmoid(eta)
 
     def curvature(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """Each row's second derivative, negated."""
@@ -225,17 +221,17 @@ class NegativeBinomial:
         normaliser = (
             scipy.special.betaln(dispersion[:, kind], counts + 1) + np.log(dispersion[:, kind] + counts)
         ) @ repeats
-        return logit @ self._totals - np.vecdot(_softplus(logit), trials) - normaliser
+        return logit @ self._totals - np.vecdot(softplus(logit), trials) - normaliser
 
     def rows(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """Each row's log likelihood, up to a constant."""
         logit, trials = self._as_logit(eta, dispersion)
-        return logit * self._totals - trials * _softplus(logit)
+        return logit * self._totals - trials * softplus(logit)
 
     def slope(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """Each row's derivative."""
         logit, trials = self._as_logit(eta, dispersion)
-        return self._totals - trials / (1 + np.exp(-logit))
+        return self._totals - trials * sigmoid(logit)
 
     def curvature(self, eta: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         """Each row's second derivative, negated."""

@@ -1,6 +1,7 @@
 """Reads the observations of a GLM into tiles of distinct rows, each with its design and its likelihood."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 import pytensor.tensor as pt
@@ -71,10 +72,9 @@ class Tile[R: Likelihood]:
         flags = np.ones(len(row), dtype=bool), (row % self.size, element)
         return scipy.sparse.csr_array(flags, (self.size, self.constant + 1))
 
-    def gram(self, weights: "scipy.sparse.csr_array") -> np.ndarray:
+    def gram(self, weights: "scipy.sparse.csr_array") -> "scipy.sparse.csr_array":
         """The design's weighted inner products, as (column, column)."""
-        found = self._transposed @ (weights @ self._design)
-        return found if isinstance(found, np.ndarray) else found.toarray()
+        return scipy.sparse.csr_array(self._transposed @ (weights @ self._design))
 
     def forms(self, features: np.ndarray) -> "scipy.sparse.csr_array":
         """The gradients of the predictors in the elements, as (row, element), at one value of the features."""
@@ -90,21 +90,29 @@ class Tile[R: Likelihood]:
     def _times_features(self, features: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return columns * features.take(self._feature, axis=0) if self._has_features else columns
 
-    def moves(self, features: np.ndarray, elements: np.ndarray) -> np.ndarray:
-        """What the elements add to the rows' predictors."""
-        design, columns = self._design, self._times_features(features, elements.take(self._element, axis=0))
-        return columns.T @ design.T if isinstance(design, np.ndarray) else np.ascontiguousarray((design @ columns).T)
+    def column_values(self, features: np.ndarray, elements: np.ndarray) -> np.ndarray:
+        """What the design multiplies, as (column, batch)."""
+        return self._times_features(features, elements.take(self._element, axis=0))
 
-    def predictors(self, features: np.ndarray, elements: np.ndarray) -> np.ndarray:
+    def moves(self, features: np.ndarray, elements: np.ndarray, order: Literal["C", "K"] = "C") -> np.ndarray:
+        """What the elements add to the rows' predictors. Order "K" spares a sparse product its transposition."""
+        design, columns = self._design, self.column_values(features, elements)
+        return columns.T @ design.T if isinstance(design, np.ndarray) else np.asarray((design @ columns).T, order=order)
+
+    def predictors(self, features: np.ndarray, elements: np.ndarray, order: Literal["C", "K"] = "C") -> np.ndarray:
         """The rows' linear predictors."""
-        eta = self.moves(features, elements)
+        eta = self.moves(features, elements, order)
         if self._has_offset:
             eta += self.offset
         return eta
 
-    def pulled_back(self, features: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        """A gradient in the predictors as one in the elements."""
-        return self._by_element @ self._times_features(features, self._transposed @ slopes.T)
+    def in_columns(self, slopes: np.ndarray) -> np.ndarray:
+        """A gradient in the predictors as one in the columns' values."""
+        return self._transposed @ slopes.T
+
+    def in_elements(self, features: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        """A gradient in the columns' values as one in the elements."""
+        return self._by_element @ self._times_features(features, slopes)
 
 
 def row_groups(forms: "scipy.sparse.csr_array") -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_conjugate.engines.laplace.anchor import Anchor
 from pymc_conjugate.engines.laplace.axes import Axes, Lines
 from pymc_conjugate.engines.laplace.transport import Maps
 from pymc_conjugate.engines.laplace.whitened import Given, Weighed, Whitened, log_joint
@@ -79,6 +80,8 @@ def shift(model: Whitened, proposer: Proposer, walkers: Walkers, rng: np.random.
 
     No trial depends on whether the one before is accepted, so all are evaluated in one batch.
     """
+    if model.anchor:
+        return _shift_alone(model, model.anchor, proposer, walkers, rng)
     points, log_proposal = proposer(walkers.points, rng)
     trials = walkers_at(model, points, np.tile(walkers.reference, len(points) // len(walkers.points)))
     log_weights = np.concatenate([walkers.log_weight, trials.log_weight]) - log_proposal
@@ -90,9 +93,22 @@ def shift(model: Whitened, proposer: Proposer, walkers: Walkers, rng: np.random.
     return Walkers(points, walkers.given.spliced(trials.given, sources), walkers.reference, block)
 
 
+def _shift_alone(
+    model: Whitened, anchor: Anchor, proposer: Proposer, walkers: Walkers, rng: np.random.Generator
+) -> Walkers:
+    """The same with the block's elements held, which leaves the rows' likelihood as it is."""
+    (trials, log_proposal), block, batch = proposer(walkers.points, rng), walkers.block, len(walkers.points)
+    points = np.concatenate([walkers.points, trials])
+    heights = anchor.log_density(points, np.tile(block.elements, len(points) // batch))
+    held = last_held((heights - log_proposal).reshape(-1, batch), rng)
+    rise = heights[held] - heights[:batch]
+    block = block._replace(remainder=block.remainder + rise, log_weight=block.log_weight + rise)
+    return Walkers(points[held], model.mapped(points[held]), walkers.reference, block)
+
+
 def slide(axes: Axes, walkers: Walkers, rng: np.random.Generator) -> Walkers:
     """Slice steps of independent coordinates. In their `arcsinh`, one width serves a tail of any length."""
-    (conditional, _, maps), reference = walkers.given, walkers.reference.copy()
+    (conditional, _, maps, excess), reference = walkers.given, walkers.reference.copy()
     lines, work = Lines(conditional, axes, walkers.block.white), reference.shape[1] * conditional.block.row_work // 4
     maps = maps and Maps(*(x[axes.members].T for x in maps))
 
@@ -102,7 +118,21 @@ def slide(axes: Axes, walkers: Walkers, rng: np.random.Generator) -> Walkers:
 
     start = np.arcsinh(reference[axes.members].T)
     reference[axes.members] = np.sinh(slice_step(density, start, _SLICE_WIDTH, rng, work, is_coupled=True)).T
-    return walkers._replace(reference=reference, block=walkers.given.weighed(reference))
+    end = walkers.given.weighed(reference)
+    if not excess:
+        return walkers._replace(reference=reference, block=end)
+    # The lines know only the anchor's density, for which the steps are reversible.
+    return _moved(walkers, reference, end, excess(end.elements) - excess(walkers.block.elements), rng)
+
+
+def _moved(
+    walkers: Walkers, reference: np.ndarray, end: Weighed, log_ratio: np.ndarray, rng: np.random.Generator
+) -> Walkers:
+    """Accept or reject each chain's new block. The arrays that hold it are overwritten."""
+    if len(rejected := np.flatnonzero(~is_accepted(log_ratio, rng))):
+        for new, old in zip((reference, *end), (walkers.reference, *walkers.block), strict=True):
+            new[..., rejected] = old[..., rejected]
+    return walkers._replace(reference=reference, block=end)
 
 
 def follow(
@@ -113,10 +143,7 @@ def follow(
     end = walkers.given.weighed(reference)
     log_ratio += end.log_weight - walkers.block.log_weight
     stats = {"acceptance_rate": acceptance_rate(log_ratio), "diverging": ~(log_ratio > -_DIVERGENT_ERROR)}
-    if len(rejected := np.flatnonzero(~is_accepted(log_ratio, rng))):
-        for new, old in zip((reference, *end), (walkers.reference, *walkers.block), strict=True):
-            new[..., rejected] = old[..., rejected]
-    return walkers._replace(reference=reference, block=end), stats | {"n_steps": np.full(len(log_ratio), steps)}
+    return _moved(walkers, reference, end, log_ratio, rng), stats | {"n_steps": np.full(len(log_ratio), steps)}
 
 
 @np.errstate(all="ignore")

@@ -110,7 +110,7 @@ class PseudoObservations[R: Likelihood](ABC):
         eta, dispersion = self.tile.predictors(features, elements), self.tile.dispersion(features)
         slopes = self.tile.response.slope(eta, dispersion)
         slopes += self.weighted(self.centred(eta, dispersion), dispersion)
-        return self.tile.pulled_back(features, slopes)
+        return self.tile.in_elements(features, self.tile.in_columns(slopes))
 
 
 class LinkObservations(PseudoObservations[Response]):

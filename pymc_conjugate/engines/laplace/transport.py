@@ -5,6 +5,7 @@ increasing map of each coordinate leaves the sampler exact, because its slope en
 """
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import NamedTuple
 
 import numpy as np
@@ -109,8 +110,7 @@ class _Fit:
     Every coordinate visits the same nodes, in an order of its own, so that one small matrix serves them all.
     """
 
-    def __init__(self, size: int, rng: np.random.Generator) -> None:
-        self._size, self._rng = size, rng
+    def __init__(self) -> None:
         quantiles = scipy.special.ndtri((np.arange(_NODES) + 0.5) / _NODES)
         # Any excess of variance would add up over the effects, and shift the coefficients that they share.
         self._nodes = v = quantiles / quantiles.std()
@@ -122,12 +122,12 @@ class _Fit:
         self._solver = np.linalg.pinv(self._values + v * self._slopes - self._curvatures) @ self._values
         self._projector = np.linalg.pinv(self._values)
 
-    def improved(self, start: np.ndarray, conditional: LaplaceConditional) -> np.ndarray:
+    def improved(self, start: np.ndarray, conditional: LaplaceConditional, rng: np.random.Generator) -> np.ndarray:
         """Better coefficients as (4, coordinate), or the same if the steps run away."""
         coefficients, changes = start, []
         for gain in _GAINS:
             mapped, slope, curvature = (coefficients.T @ x for x in (self._values, self._slopes, self._curvatures))
-            order = self._rng.permuted(np.arange(mapped.size).reshape(mapped.shape), axis=1)
+            order = rng.permuted(np.arange(mapped.size).reshape(mapped.shape), axis=1)
             gradient = np.empty(mapped.shape)
             gradient.put(order, conditional.gradient(conditional.coloured(mapped.take(order))))
             miss = (gradient - mapped) * slope + curvature / slope + self._nodes
@@ -148,17 +148,19 @@ def fit_transport(
     warp: Warp | None = None,
 ) -> Transport:
     """A map of `size` coordinates for hyperparameters near their mode. `condition` gives the block at one point."""
-    fit = _Fit(size, rng)
+    fit, (common,) = _Fit(), rng.spawn(1)
 
+    # Common random numbers: noise that changed with the hyperparameters would tie them to the block's coordinates.
     def fitted(start: np.ndarray, offset: np.ndarray | float) -> np.ndarray:
         with np.errstate(all="ignore"):
             point = mode.point + offset
-            return fit.improved(start, condition(warp.values(point[None])[0] if warp else point))
+            return fit.improved(start, condition(warp.values(point[None])[0] if warp else point), deepcopy(common))
 
-    centre = fitted(np.tile(_STRAIGHT[:, None], size), 0)
+    first = np.tile(_STRAIGHT[:, None], size)
+    centre = fitted(first, 0)
     linear, square = [], []
     for arm in ARM * mode.root.T:
-        up, down = fitted(centre, arm), fitted(centre, -arm)
+        up, down = fitted(first, arm), fitted(first, -arm)
         linear.append((up - down) / (2 * ARM))
         square.append(((up + down) / 2 - centre) / ARM**2)
     return Transport(np.stack([centre, *linear, *square], axis=-1), mode, warp)

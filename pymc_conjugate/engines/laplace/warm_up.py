@@ -30,6 +30,9 @@ _ACCEPTANCE = 0.85
 # The sweeps between finding the metric's axes and measuring its widths.
 _FRESH = 3
 _MOST_TRIES, _MOST_SLICED, _MOST_REFITS = 4, 4, 2
+# At an anchor, trials of the hyperparameters cost little, and the block is what mixes slowest. Past a quarter turn,
+# its accepted moves make up for the correlation that rejections leave.
+_ANCHORED_TRIES, _ANCHORED_DURATION = 8, 1.2 * math.pi / 2
 # What calls for slices: a mass far out, or in a hole of a block that has at most so many coordinates.
 _FAR_MASS, _HOLE_MASS, _FEW_EFFECTS = 0.0005, 0.003, 100
 # Random walks are not tried beside independent proposals that are each worth this share of an independent draw.
@@ -38,6 +41,8 @@ _FAIR_WORTH = 0.25
 _ASTRAY = 0.75
 # Further rounds of fitting, which take about a tenth as many points as the chains will try.
 _ROUNDS = (600, 600)
+# The share of a hyperparameter that may lie beyond where an anchor is tested.
+_FAR_TAIL = 0.001
 
 
 def _starts(model: Whitened, points: np.ndarray, rng: np.random.Generator) -> Walkers:
@@ -98,7 +103,8 @@ def _sliced(model: Whitened, findings: Findings) -> list[Axes]:
 def sweep_costs(model: Whitened, tuning: Tuning) -> tuple[float, float]:
     """What a sweep costs for its calls, and for each member of the batch."""
     gradients = tuning.duration / tuning.angle + 3 * len(tuning.sliced)
-    work = tuning.tries * (model.given_work + model.block_work) + (1 + 1.5 * gradients) * model.block_work
+    trial = model.anchor.work if model.anchor else model.given_work + model.block_work
+    work = tuning.tries * trial + (1 + 1.5 * gradients) * model.block_work
     return (gradients + 3) * GRADIENT_CALLS, work
 
 
@@ -154,6 +160,19 @@ def _about(mode: Mode) -> Distribution:
     return Mixture(np.ones(1), mode.point[None], mode.root[None], np.full(1, BULK_DEGREES)).widened()
 
 
+def prepared(model: Whitened, proposal: Proposal, findings: Findings, rng: np.random.Generator) -> Proposal:
+    """A proposal that is fit for long chains. The model gets an anchor if one serves."""
+    if not model.target:
+        return proposal
+    if 1 < model.space.size <= FEW_AXES:
+        # Scales that compete for one variance make a curved ridge, which the first fit may be too brief to find.
+        for count in _ROUNDS:
+            proposal = proposal.explored(model.target.log_density, count, rng)
+    if model.block.is_centred and not (proposal.is_multimodal or Tuning(sliced=_sliced(model, findings)).has_funnel):
+        model.try_anchor(proposal.modes[0].point, proposal.tail_points(_FAR_TAIL), rng)
+    return proposal
+
+
 @np.errstate(all="ignore")
 def warm_up(
     model: Whitened, proposal: Proposal, findings: Findings, batch: int, length: int, rng: np.random.Generator
@@ -162,20 +181,17 @@ def warm_up(
 
     If the chains leave the place where the approximation was fitted, it is fitted again where they went.
     """
-    if model.target and 1 < model.space.size <= FEW_AXES:
-        # Scales that compete for one variance make a curved ridge, which the first fit may be too brief to find.
-        for count in _ROUNDS:
-            proposal = proposal.explored(model.target.log_density, count, rng)
     sliced, first, points = _sliced(model, findings), 7 * length // 10, proposal.starts(rng, batch)
     mixture, root = proposal.mixture, proposal.modes[0].root
     if not model.space.size:
         walkers, tuning, *_ = _tuned_block(model, Tuning(sliced=sliced), points, root, first, rng)
         return _window(model, tuning, walkers, length - first, rng)[:2]
-    # A new fit could change the axes, or the choice of outliers.
-    may_refit = not (sliced or proposal.is_multimodal or student_tiles(model.block))
+    # A new fit could change the axes or the choice of outliers, and would leave an anchor behind.
+    may_refit = not (sliced or proposal.is_multimodal or student_tiles(model.block) or model.anchor)
     expected = _moments(proposal.starts(rng, 1000), root)
     for refits_left in reversed(range(1 + may_refit * _MOST_REFITS)):
         tuning = Tuning(proposers=[independent(mixture), random_walk(root)], sliced=sliced)
+        tuning = tuning._replace(duration=_ANCHORED_DURATION) if model.anchor else tuning
         walkers, tuning, visited, *_ = _tuned_block(model, tuning, points, root, first, rng)
         seen, latest = _moments(visited, root), visited[len(visited) // 2 :].mean(axis=0)
         if not refits_left or np.all(np.abs(latest - expected.point) < _ASTRAY * expected.widths):
@@ -189,7 +205,7 @@ def warm_up(
     walkers, tuning, _, moved, _ = _window(model, tuning, walkers, length - first, rng)
     worth = _worth(moved, seen.root)
     best = int(worth.argmax())
-    tries = _tries(model, worth[best], tuning, batch)
+    tries = _ANCHORED_TRIES if model.anchor else _tries(model, worth[best], tuning, batch)
     chosen = [kinds[best](tries)] + [kinds[0]()] * (proposal.is_multimodal and best > 0)
     chosen += [kinds[2](2)] * (tuning.has_funnel and best < 2)
     tuning = tuning._replace(proposers=chosen, tries=tries)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_conjugate.engines.laplace.anchor import Anchor, Excess
 from pymc_conjugate.engines.laplace.axes import Axes, independent_axes
 from pymc_conjugate.engines.laplace.block import LaplaceConditional
 from pymc_conjugate.engines.laplace.plan import Laplace
@@ -31,12 +32,14 @@ class Weighed(NamedTuple):
 class Given(NamedTuple):
     """A batch of hyperparameters: the block's approximation given them, and their approximate log density.
 
-    The `maps`, if there are any, take *reference* coordinates to white ones.
+    The `maps`, if there are any, take *reference* coordinates to white ones. With an `excess`, all the rest is that of
+    the anchor, and the excess counts as part of the remainder.
     """
 
     conditional: LaplaceConditional
     log_density: np.ndarray
     maps: Maps | None = None
+    excess: Excess | None = None
 
     def weighed(self, reference: np.ndarray) -> Weighed:
         """The block at these coordinates. Their exact density is the standard Normal's times the weight."""
@@ -48,14 +51,15 @@ class Given(NamedTuple):
             white, log_share = self.conditional.walls.inside(white)
             log_ratio = log_ratio + log_share
         elements = self.conditional.coloured(white)
-        remainder = self.conditional.remainder(elements)
+        remainder = self.conditional.remainder(elements) + (self.excess(elements) if self.excess else 0)
         return Weighed(white, elements, remainder, remainder + log_ratio)
 
     def gradient(self, reference: np.ndarray) -> np.ndarray:
         """That of the log weight."""
 
         def of_remainder(white: np.ndarray) -> np.ndarray:
-            return self.conditional.gradient(self.conditional.coloured(white))
+            found = self.conditional.gradient(self.conditional.coloured(white))
+            return found + self.excess.gradient(white) if self.excess else found
 
         return self.maps.pulled_back(of_remainder, reference) if self.maps else of_remainder(reference)
 
@@ -82,6 +86,8 @@ class Whitened:
         The elements to store for each draw: those of the wanted latents, then a few of the others.
     transport
         What proposals of the block are passed through, once it is fitted.
+    anchor
+        Where the block's approximation is held, if it does not follow the hyperparameters.
     target
         The approximate density of the hyperparameters, if there are any, once the block is fitted.
     separate_modes
@@ -99,6 +105,7 @@ class Whitened:
         self.space = route.space
         self.size = route.block.basis.size - 1
         self.transport: Transport | None = None
+        self.anchor: Anchor | None = None
         self.target: Target | None = None
         self.separate_modes: SeparateModesError | None = None
         self.has_heavy_tails = False
@@ -130,7 +137,16 @@ class Whitened:
 
     def mapped(self, points: np.ndarray) -> Given:
         """The approximation with its transport map."""
+        if self.anchor:
+            return self._anchored._replace(excess=self.anchor.at(points))
         return self.given(points)._replace(maps=self.transport and self.transport.at(points))
+
+    def try_anchor(self, point: np.ndarray, tails: np.ndarray, rng: np.random.Generator) -> None:
+        """Hold the approximation at a point from now on, if that serves out to these tails of the hyperparameters."""
+        given = self.mapped(point[None])
+        with np.errstate(all="ignore"):
+            if (anchor := Anchor(self.marginal.graph, self.space, point, given.conditional, tails)).serves(rng):
+                self.anchor, self._anchored = anchor, given
 
     def log_weights(self, point: np.ndarray, reference: np.ndarray) -> np.ndarray:
         """Those of the block's proposals at one point, for standard Normal draws."""

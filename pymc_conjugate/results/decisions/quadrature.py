@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from pymc_conjugate.numerics import slices
+from pymc_conjugate.numerics import slices, softplus
 from pymc_conjugate.results.distributions.families import rest_of
 
 _NODES = 8
@@ -36,10 +36,6 @@ class _Scale(NamedTuple):
     cuts: Callable[..., np.ndarray]
 
 
-def _softplus(z: np.ndarray) -> np.ndarray:
-    return np.maximum(z, 0) + np.log1p(np.exp(-np.abs(z)))
-
-
 def _fallen(log_density: Callable, slope: Callable, mode: np.ndarray, start: np.ndarray) -> np.ndarray:
     """The mode and where a concave log density has fallen by `_DROPS`, by Newton's method from `start`."""
     wanted = log_density(mode) - np.tile(_DROPS, 2)
@@ -57,7 +53,7 @@ def _with_bend(cuts: np.ndarray, bend: np.ndarray, is_needed: bool) -> np.ndarra
 
 
 def _log_beta(z: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return a * z - (a + b) * _softplus(z)
+    return a * z - (a + b) * softplus(z)
 
 
 def _beta_cuts(a: np.ndarray, b: np.ndarray) -> np.ndarray:

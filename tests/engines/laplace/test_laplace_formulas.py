@@ -165,6 +165,23 @@ def test_draws_and_evidence_match_quadrature(name, monkeypatch):
     assert abs(found.value - wanted.log_evidence) < 4 * found.error + 1e-3
 
 
+@pytest.mark.parametrize("batch", [2, 16])
+@pytest.mark.parametrize("slopes", [False, True], ids=["cutpoints", "two predictors"])
+def test_gradient_is_that_of_the_remainder(slopes, batch):
+    rng = np.random.default_rng(0)
+    person, item = np.divmod(np.arange(60 * 8), 8)
+    with pm.Model() as model:
+        eta = (pm.HalfNormal("sd") * pm.Normal("z", shape=60))[person] + pm.Normal("ease", shape=8)[item] + item / 9
+        eta *= pm.LogNormal("slope", 0, 0.3, shape=8)[item] if slopes else 1
+        pm.OrderedLogistic("y", eta, cutpoints(), observed=rng.integers(4, size=len(item)), compute_p=False)
+    whitened = Whitened(Planner(model).route("laplace"), [])
+    Newton(whitened.block, rng)(whitened.space.constrain(np.zeros((1, whitened.space.size)))[0])
+    given = whitened.given(rng.normal(0, 0.2, (batch, whitened.space.size)))
+    white, direction = rng.normal(size=(2, whitened.size, batch))
+    up, down = (given.weighed(white + step * direction).remainder for step in (1e-5, -1e-5))
+    np.testing.assert_allclose((given.gradient(white) * direction).sum(axis=0), (up - down) / 2e-5, atol=1e-5)
+
+
 def test_a_parameter_check_is_a_wall(monkeypatch):
     """Rows with no count have a finite formula at negative rates, which only PyMC's check rules out."""
     monkeypatch.setattr(choice, "FEW_UNKNOWNS", 0)

@@ -4,14 +4,16 @@ The data take few values, so all prior draws with the same data share one plan a
 """
 
 from copy import copy
+from unittest import mock
 
 import numpy as np
 import pymc as pm
 import pytest
 from arviz_stats.base import array_stats
-from scipy import special
+from scipy import special, stats
 
 from pymc_conjugate.engines.laplace import independent, moves, quadrature
+from pymc_conjugate.engines.laplace.anchor import Anchor, Excess
 from pymc_conjugate.engines.laplace.approximation import approximate
 from pymc_conjugate.engines.laplace.audit import Findings, HeavyTails
 from pymc_conjugate.engines.laplace.axes import Axes
@@ -63,13 +65,23 @@ def unmapped(maps, white):
     return reference
 
 
-def worst_drift(cases, move):
+def anchored(fitted, transport):
+    """Held away from the mode, where the excess matters most."""
+    model = copy(fitted)
+    model.transport = transport
+    with mock.patch.object(Anchor, "serves", return_value=True):
+        model.try_anchor(np.array([0.9]), np.array([[-0.5], [1.3]]), np.random.default_rng(0))
+    return model
+
+
+def worst_drift(cases, move, *, is_anchored=False):
     """How many standard errors the statistics change by when each exact draw is moved a few times."""
     rng, changes = np.random.default_rng(1), []
     for number, (fitted, proposal, log_sigma, u, y) in enumerate(cases):
         model = copy(fitted)
         model.transport = poor_transport(proposal) if number % 3 else None
-        conditional, _, maps = model.mapped(log_sigma[:, None])
+        model = anchored(model, model.transport) if is_anchored else model
+        conditional, _, maps, _ = model.mapped(log_sigma[:, None])
         mean, *axes = (conditional.coloured(np.tile(w[:, None], len(u)))[:2].T for w in np.eye(3, 2, -1))
         white = np.linalg.solve(np.stack(axes, axis=2) - mean[..., None], (u - mean)[..., None])[..., 0]
         with np.errstate(all="ignore"):
@@ -122,6 +134,38 @@ def test_move_keeps_the_joint_distribution(cases, move):
     assert worst_drift(cases, move) < LIMIT
 
 
+@pytest.mark.parametrize("move", [sweep, slide])
+def test_move_at_an_anchor_keeps_the_joint_distribution(cases, move):
+    assert worst_drift(cases, move, is_anchored=True) < LIMIT
+
+
+def test_drift_shows_a_missing_excess(cases, monkeypatch):
+    monkeypatch.setattr(Excess, "__call__", lambda _, elements: np.zeros(elements.shape[1]))
+    assert worst_drift(cases, slide, is_anchored=True) > LIMIT
+
+
+def test_walkers_at_an_anchor_carry_the_models_log_density(cases):
+    (fitted, proposal, *_, y), rng = cases[1], np.random.default_rng(3)
+    model = anchored(fitted, poor_transport(proposal))
+    walkers = moves.walkers_at(model, rng.normal(0.4, 0.3, (20, 1)), rng.normal(size=(2, 20)))
+    walkers = walk(model, trajectory(model, walkers, proposal, rng), proposal, rng)
+    u, log_sigma = walkers.block.elements[:2].T, walkers.points
+    rows = stats.norm.logpdf(u, 0.5, np.exp(log_sigma)) + stats.binom.logpmf(y, TRIALS, special.expit(u))
+    np.testing.assert_allclose(walkers.log_joint, rows.sum(axis=1) + stats.norm.logpdf(log_sigma[:, 0], 0.4, 0.3))
+
+
+@pytest.mark.parametrize(("trials", "serves"), [(400, True), (1, False)])
+def test_an_anchor_serves_only_where_the_data_outweigh_the_prior(trials, serves):
+    rng = np.random.default_rng(4)
+    with pm.Model() as model:
+        effects = pm.Normal("u", 0, pm.HalfNormal("sigma"), shape=30)
+        pm.Binomial("y", trials, logit_p=effects, observed=rng.binomial(trials, special.expit(rng.normal(size=30))))
+    whitened = Whitened(Planner(model).route("laplace"), ["u"])
+    proposal = approximate(whitened, rng, 1)
+    whitened.try_anchor(proposal.modes[0].point, proposal.tail_points(0.001), rng)
+    assert (whitened.anchor is not None) == serves
+
+
 def test_drift_shows_a_missing_proposal_ratio(cases):
     def faulty(model, walkers, proposal, rng):
         def propose(points, rng):
@@ -139,10 +183,12 @@ def test_drift_shows_a_wrong_remainder(cases, move, monkeypatch):
     assert worst_drift(cases, move) > LIMIT
 
 
+@pytest.mark.parametrize("is_anchored", [False, True])
 @pytest.mark.parametrize("is_mapped", [False, True])
-def test_gradient_is_that_of_the_log_weight(cases, is_mapped):
-    (model, proposal, *_), points = cases[0], np.array([[0.2], [1.5]])
-    given = model.given(points)._replace(maps=poor_transport(proposal).at(points) if is_mapped else None)
+def test_gradient_is_that_of_the_log_weight(cases, is_mapped, is_anchored):
+    model, proposal = copy(cases[0][0]), cases[0][1]
+    model.transport = poor_transport(proposal) if is_mapped else None
+    given = (anchored(model, model.transport) if is_anchored else model).mapped(np.array([[0.2], [1.5]]))
     white, step = np.array([[0.3, -1.0], [1.2, 0.4]]), 1e-6 * np.eye(2)[:, :, None]
     ups, downs = ([given.weighed(white + sign * h).log_weight for h in step] for sign in (1, -1))
     np.testing.assert_allclose(given.gradient(white), (np.array(ups) - downs) / 2e-6, atol=1e-6)
