@@ -33,7 +33,7 @@ LOW_ESS = 100
 SHORT_RUN = [*range(len(KINDS)), 35, 32, 227, 179, 593, 1295]
 SHORT_RUN += range(FIRST_NONLINEAR_SEED, FIRST_NONLINEAR_SEED + len(NONLINEAR_KINDS))
 SHORT_RUN += [FIRST_ROW_SEED + 9, FIRST_ROW_SEED + 52, FIRST_ROW_SEED + 44]
-# Among many scales, a hole on one axis hides mass that an evidence's error would not cover.
+# Among many coordinates, a hole on one axis hides mass that an evidence's error would not cover.
 SHORT_RUN += [120210, 130594]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from pymc_conjugate.mcmc.audit import Auditor
 from pymc_conjugate.mcmc.batches import in_batches
 from pymc_conjugate.mcmc.density import LAST_DIGITS
 from pymc_conjugate.mcmc.explorer import proposal_from_modes
+from pymc_conjugate.mcmc.group_search import Groups
 from pymc_conjugate.mcmc.independence import IndependenceSampler
 from pymc_conjugate.mcmc.modes import SEARCH_DEPTH, Mode
 from pymc_conjugate.mcmc.profiles import Box
@@ -34,6 +35,7 @@ _CALL_WORK, _NUMBER_WORK = 500_000, 20
 _TYING_LOSS = 4.0
 _DEAR_WORK = 8000
 _FEW_COORDINATES = 12
+_FEW_GROUPS, _WIDEST_GROUP = 3, 6
 # What comes after the independence sampler has to compile, so it is given many steps and second tries.
 _MOST_STEPS, _REFITS = 24, 2
 
@@ -137,6 +139,11 @@ class Target:
             groups[part] = part.start
         return prior_box(self._log_prior(), open_coordinates(self.graph, self.space), groups, 0 * groups + self.tied)
 
+    @property
+    def groups(self) -> Groups:
+        """The coordinates that may be the effects of one group. A search of the whole covers a few groups."""
+        return [x for x in self.space.by_index() if len(x) > _FEW_GROUPS and 1 < x.shape[1] <= _WIDEST_GROUP]
+
     def _log_prior(self) -> Callable[[np.ndarray], np.ndarray]:
         graph, own = self.graph, self.graph.expressions.bits(self.space.parts)
         priors = [graph.factors[name] for name in self.space.parts]
@@ -153,9 +160,10 @@ class Target:
     def search(self, rng: np.random.Generator, known: Sequence[Mode] = ()) -> Search:
         """The modes that hold any mass, found blindly or from those that are known."""
         box, depth = self.box, SEARCH_DEPTH + _TYING_LOSS * np.sum(self.tied - 1)
+        search = partial(find_modes, must_finish=self.must_finish, groups=self.groups)
         for _ in range(4):
             try:
-                found = find_modes(self.log_density, box, self.budget, rng, known, depth, must_finish=self.must_finish)
+                found = search(self.log_density, box, self.budget, rng, known, depth)
             except UnfinishedSearchError as error:
                 raise SeparateModesError(str(error)) from None
             modes = found.modes

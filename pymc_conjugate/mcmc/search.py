@@ -9,7 +9,8 @@ import numpy as np
 
 from pymc_conjugate.errors import PoorMixingError
 from pymc_conjugate.mcmc.density import LogDensity, heights
-from pymc_conjugate.mcmc.modes import MOST_ITERATIONS, NEGLIGIBLE, SEARCH_DEPTH, Mode, climb, heaviest
+from pymc_conjugate.mcmc.group_search import Groups, rival_points
+from pymc_conjugate.mcmc.modes import MOST_ITERATIONS, NEGLIGIBLE, SEARCH_DEPTH, Mode, climb, heaviest, modes_above
 from pymc_conjugate.mcmc.profiles import Box, Profiles, on_axes, scan_axes
 from pymc_conjugate.mcmc.rough import is_rough, resolved
 
@@ -185,6 +186,20 @@ class _Searcher:
             found = [peaks for mode in fresh[:3] for peaks in self._axis_peaks(mode, rng)]
             self._climb(*map(np.concatenate, zip(*found, strict=True)))
 
+    def follow_groups(self, groups: Groups, rng: np.random.Generator) -> None:
+        """Climb from each group's other peaks, and from their combinations with every mode that matters."""
+        best, combined = self.modes[0], list[Mode]()
+        rivals = rival_points(self._log_density, self._box, best.point, best.widths, groups, self._budget, rng)
+        while len(rivals) and (fresh := [x for x in self.modes[: self.weighty] if not any(x is y for y in combined)]):
+            if self.weighty > MOST_MODES and heights(self._log_density, rivals).max() < best.log_density - NEGLIGIBLE:
+                return
+            if self.weighty > MOST_MODES:
+                raise UnfinishedSearchError("the effects of many groups have separate modes")
+            combined.append(fresh[0])
+            starts = np.where(rivals != best.point, rivals, fresh[0].point)
+            if (is_high := heights(self._log_density, starts) > self.modes[0].log_density - self._depth).any():
+                self.modes = modes_above(self._log_density, starts[is_high], self.modes)
+
     def _axis_peaks(self, mode: Mode, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         axes, anchors = self._axes, np.tile(mode.point, (len(self._axes), 1))
         lines = scan_axes(
@@ -210,11 +225,12 @@ def find_modes(
     depth: float = SEARCH_DEPTH,
     *,
     must_finish: bool = True,
+    groups: Groups = (),
 ) -> Search:
     """Climb from scattered points unless some modes are known, then follow the axes through each new mode.
 
     While that finds several modes, it starts again from new points. There are none if the density is nowhere finite.
-    Without `must_finish`, any high mode will do, and the axes are not followed.
+    Then each of the `groups` is searched alone. Without `must_finish`, any high mode will do, and none of that is done.
     """
     search, before = _Searcher(log_density, box, budget, depth, known), 1
     with np.errstate(all="ignore"):
@@ -230,6 +246,9 @@ def find_modes(
             if search.weighty <= before or search.rough:
                 break
             before = search.weighty
+        if groups and must_finish and not search.rough and search.modes:
+            search.follow_groups(groups, rng)
+            search.follow_axes(rng)
     return Search(search.modes, search.rough)
 
 

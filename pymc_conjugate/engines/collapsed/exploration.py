@@ -1,5 +1,6 @@
 """What is found of a collapsed model's posterior before it is sampled: a proposal, or starts and jumps for NUTS."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -9,13 +10,16 @@ import numpy as np
 from pymc_conjugate.engines.collapsed.plan import Collapsed
 from pymc_conjugate.engines.collapsed.survey import Survey, survey_of
 from pymc_conjugate.engines.costs import MOST_HYPERPARAMETERS
+from pymc_conjugate.engines.route import SeparateModesError
 from pymc_conjugate.engines.target import Target
 from pymc_conjugate.mcmc.audit import Auditor
 from pymc_conjugate.mcmc.axis_jump import TEMPERING, jump_together
 from pymc_conjugate.mcmc.density import LogDensity
 from pymc_conjugate.mcmc.explorer import Region, explore_axes, proposal_from_regions
+from pymc_conjugate.mcmc.group_search import rival_points
 from pymc_conjugate.mcmc.metropolis import resample
 from pymc_conjugate.mcmc.mode_jump import ModePairs, jump_between_modes
+from pymc_conjugate.mcmc.modes import NEGLIGIBLE
 from pymc_conjugate.mcmc.proposal import Proposal
 
 type Kernel = Callable[[np.ndarray, np.random.Generator], np.ndarray]
@@ -62,7 +66,13 @@ def explore(route: Collapsed, target: Target, rng: np.random.Generator) -> Explo
     assert survey.box is not None
     auditor = Auditor(target.log_density, survey.box, target.budget)
     regions = explore_axes(auditor, survey.space.untie(np.array([mode.point for mode in survey.modes])), rng)
-    return Exploration(auditor, proposal_from_regions(auditor, regions, rng), survey, regions)
+    if proposal := proposal_from_regions(auditor, regions, rng):
+        point, profiles, _ = regions[0]
+        with np.errstate(all="ignore"):
+            rivals = rival_points(target.log_density, survey.box, point, profiles.spread, target.groups, math.inf, rng)
+        if len(rivals) and target.log_density(rivals).max() > target.log_density(point[None])[0] - NEGLIGIBLE:
+            raise SeparateModesError("the effects of some group have separate modes")
+    return Exploration(auditor, proposal, survey, regions)
 
 
 def _between_modes(log_density: LogDensity, survey: Survey) -> Kernel:

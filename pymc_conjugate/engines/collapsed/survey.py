@@ -36,6 +36,10 @@ class Tied(Unconstrained):
             self._spread = noise - self.project(noise)[self.source]
         self.size = int(self.source.max(initial=-1)) + 1
 
+    def by_index(self) -> list[np.ndarray]:
+        """None where elements move together."""
+        return self._whole.by_index() if self.size == self._whole.size else []
+
     def project(self, numbers: np.ndarray) -> np.ndarray:
         """The coordinates nearest to one value of all unconstrained numbers."""
         return np.bincount(self.source, numbers) / np.maximum(np.bincount(self.source), 1)

@@ -1,6 +1,7 @@
 """The model's own log density, as PyMC defines it, for a batch of values."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -181,6 +182,15 @@ class Unconstrained:
             self._shapes[name] = shape
             self.parts[name] = slice(self.size, self.size + math.prod(shape))
             self.size = self.parts[name].stop
+
+    def by_index(self) -> list[np.ndarray]:
+        """The coordinates that share an index along their latents' longest axis, as (index, member) for each length."""
+        found = defaultdict[int, list[np.ndarray]](list)
+        for name, part in self.parts.items():
+            if (shape := self._shapes[name]) and all(shape):
+                places = np.arange(part.start, part.stop).reshape(shape)
+                found[max(shape)].append(np.moveaxis(places, np.argmax(shape), 0).reshape(max(shape), -1))
+        return [np.hstack(parts) for parts in found.values()]
 
     @staticmethod
     def _key(name: str) -> str:
