@@ -25,6 +25,8 @@ _PILOT, _PROBED_POINTS = 300, 4
 _MOST_TRIES, _MOST_STEPS = 8, 6
 # No other kernel gives an evidence, so it may take more.
 _EVIDENCE_TRIES, _MOST_EVIDENCE_STEPS = 4, 13
+# Below this, one try leaves the block's share of an evidence's error under 0.006.
+_EVEN_EXCESS = 0.25
 # A share of the proposals is Student-t, which keeps the weights bounded where the likelihood flattens out.
 _WIDE_SHARE, _WIDE_DEGREES = 0.06, 4.0
 # With more coordinates than this the share shrinks, because ever fewer such proposals are accepted.
@@ -84,6 +86,11 @@ def _sampler(model: Whitened, tails: HeavyTails, tries: int, cores: int = 1) -> 
     return IndependenceSampler(estimate, work, 1 + is_cheap, _most_steps(model, tries), 0, cores)
 
 
+def _block_excess(model: Whitened, proposal: Proposal, rng: np.random.Generator) -> float:
+    """The variance of the block's own weights over their squared mean, at its worst among a few hyperparameters."""
+    return math.expm1(min(max(model.unevenness(point, rng) for point in proposal.starts(rng, _PROBED_POINTS)), 10))
+
+
 def _tries(model: Whitened, log_weights: np.ndarray, proposal: Proposal, rng: np.random.Generator) -> int | None:
     """How many tries each proposal should have, judging by single tries; None if this kernel would not pay.
 
@@ -98,8 +105,7 @@ def _tries(model: Whitened, log_weights: np.ndarray, proposal: Proposal, rng: np
     excess = max(proposal.efficiency / share - 1, 0)
     if round(4 * excess) > 1:
         # One large weight in the pilot may as well have come from the hyperparameters.
-        variance = max(model.unevenness(point, rng) for point in proposal.starts(rng, _PROBED_POINTS))
-        excess = min(excess, math.expm1(min(variance, 10)))
+        excess = min(excess, _block_excess(model, proposal, rng))
     tries = min(max(round(4 * excess), 1), _MOST_TRIES)
     steps = math.ceil(WANTED_SHARE * (1 + excess / tries) / (1 + excess) / share)
     # Where many tries are needed, the pilot tends to flatter.
@@ -132,6 +138,7 @@ def log_evidence(
     model: Whitened, proposal: Proposal, findings: Findings, rng: np.random.Generator
 ) -> tuple[float, float]:
     """The log of the proposals' mean weight, and an error that also covers the mass that they may not reach."""
-    sampler = replace(_sampler(model, findings.tails, _EVIDENCE_TRIES), most_steps=_MOST_EVIDENCE_STEPS)
+    is_even = model.block_work > CHEAP_WORK and _block_excess(model, proposal, rng) < _EVEN_EXCESS
+    sampler = replace(_sampler(model, findings.tails, 1 if is_even else _EVIDENCE_TRIES), most_steps=_MOST_EVIDENCE_STEPS)
     value, error = sampler.log_integral(_audited(proposal, findings), rng)
     return value, math.hypot(error, findings.unseen)
