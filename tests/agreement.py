@@ -121,6 +121,8 @@ class Case:
             guide = self._values(draw(draws))
             if any(guide[name].max() >= self.oracle.discrete[name] for name in discrete):
                 return False
+            if any(self._rounds_to_an_edge(name, guide[name]) for name in over):
+                return False
             integral = self.oracle.integrate(
                 guide, over, max(nodes >> (cases - 1).bit_length(), 256), self.planner.forward
             )
@@ -133,6 +135,11 @@ class Case:
             if all(gap < 1 for gap in gaps.values()):
                 return slack < 0.25
         raise AssertionError(f"disagrees with quadrature, in units of the tolerance: {gaps}")
+
+    def _rounds_to_an_edge(self, name, values):
+        """PyMC's density is zero past a log odds of about 37, so quadrature loses the mass that lies there."""
+        transform = self.model.rvs_to_transforms[self.model[name]]
+        return getattr(transform, "name", None) == "logodds" and np.mean(values > 36) > 0.005
 
     def _moment_gap(self, guide, integral, over, effective):
         """Compares bounded functions of the whitened draws and of their pairs, which have moments under any tails."""

@@ -300,7 +300,8 @@ class Expressions:
 
     def _compute(self, var: Variable, passing: dict[Variable, Any]) -> Any:
         if isinstance(var, Constant):
-            return as_data(var.data)
+            # PyTensor may freeze a scalar later, and NumPy then refuses to broadcast our earlier views of it.
+            return as_data(var.data.copy() if isinstance(var.data, np.ndarray) and not var.data.ndim else var.data)
         if isinstance(var, SharedVariable) and not isinstance(var.type, RandomType):
             return as_data(var.get_value(borrow=True))
         if var.owner is None:

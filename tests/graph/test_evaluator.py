@@ -408,3 +408,10 @@ def test_a_design_reads_the_part_of_a_matrix_that_its_solve_does(structure):
     )
     wanted = np.linalg.solve(np.eye(3) + design.T @ design, design.T @ y)
     np.testing.assert_allclose(pmc.solve(model).marginal("x").mean(), wanted)
+
+
+def test_a_constant_can_still_be_broadcast_after_pytensor_has_frozen_it():
+    constant = pt.constant(2.5, dtype="float64")
+    view = Expressions().value(constant)[None]
+    assert constant.unique_value == 2.5
+    assert np.broadcast_arrays(view, np.zeros(3))[0].tolist() == [2.5] * 3

@@ -139,6 +139,8 @@ def log_evidence(
 ) -> tuple[float, float]:
     """The log of the proposals' mean weight, and an error that also covers the mass that they may not reach."""
     is_even = model.block_work > CHEAP_WORK and _block_excess(model, proposal, rng) < _EVEN_EXCESS
-    sampler = replace(_sampler(model, findings.tails, 1 if is_even else _EVIDENCE_TRIES), most_steps=_MOST_EVIDENCE_STEPS)
+    sampler = replace(
+        _sampler(model, findings.tails, 1 if is_even else _EVIDENCE_TRIES), most_steps=_MOST_EVIDENCE_STEPS
+    )
     value, error = sampler.log_integral(_audited(proposal, findings), rng)
     return value, math.hypot(error, findings.unseen)
