@@ -19,6 +19,7 @@ from xarray import DataTree
 from pymc_conjugate import bambi_models
 from pymc_conjugate.engines import fallback
 from pymc_conjugate.engines.guard import Guard
+from pymc_conjugate.engines.jumps import then_jumps
 from pymc_conjugate.engines.planner import ROUTES, Planner
 from pymc_conjugate.engines.route import Options, Route, SeparateModesError, blas_threads
 from pymc_conjugate.errors import NotConjugateError, require_counts
@@ -155,7 +156,8 @@ def _sample_by_routes(
     modes: SeparateModesError | None = None
     var_names = keywords.get("var_names")
     refusal: NotConjugateError | None = None
-    for route in planner.routes(guard=guard) if method == "auto" else planner.routes(method, forced=True):
+    automatic = then_jumps(planner.routes(guard=guard), lambda: modes, lambda: planner.structure.graph)
+    for route in automatic if method == "auto" else planner.routes(method, forced=True):
         options, warmup = _options(draws, keywords), _kept_warmup(keywords)
         try:
             with guard.around(f"running the {route.method} route"), _blas_limit(keywords, route):
@@ -166,7 +168,7 @@ def _sample_by_routes(
         except NotConjugateError as error:
             refusal = refusal or error
             _say(f"leaving the {route.method} route, because {error}", keywords)
-            modes = error if isinstance(error, SeparateModesError) else modes
+            modes = SeparateModesError.known(modes, error)
             continue
         if modes and not result.crosses_modes:
             modes.warn()

@@ -35,6 +35,8 @@ SHORT_RUN += range(FIRST_NONLINEAR_SEED, FIRST_NONLINEAR_SEED + len(NONLINEAR_KI
 SHORT_RUN += [FIRST_ROW_SEED + 9, FIRST_ROW_SEED + 52, FIRST_ROW_SEED + 44]
 # Among many coordinates, a hole on one axis hides mass that an evidence's error would not cover.
 SHORT_RUN += [120210, 130594]
+# A centred funnel with no block, and one subject's two modes among too many unknowns for any route.
+SHORT_RUN += [200018, 400019]
 
 
 @pytest.mark.parametrize("seed", range(len(KINDS)), ids=kind_of)

@@ -26,6 +26,11 @@ class SeparateModesError(PoorMixingError):
         super().__init__(reason)
         self.pairs = pairs
 
+    @staticmethod
+    def known(before: "SeparateModesError | None", refusal: Exception) -> "SeparateModesError | None":
+        """What is known of separate modes once one more route has refused."""
+        return refusal if isinstance(refusal, SeparateModesError) and (refusal.pairs or not before) else before
+
     def warn(self) -> None:
         """Chains that all find one mode pass every diagnostic, so this is said even when the call is quiet."""
         message = f"The draws may miss part of the posterior even if the chains agree: {self}."

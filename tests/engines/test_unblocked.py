@@ -1,5 +1,6 @@
 """The laplace route with an empty block."""
 
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -16,6 +17,8 @@ import pymc_conjugate as pmc
 from pymc_conjugate.engines.laplace import unblocked
 from pymc_conjugate.engines.planner import Planner
 from pymc_conjugate.engines.route import Options
+from pymc_conjugate.graph.evaluate.density import Unconstrained
+from pymc_conjugate.graph.rewrites.non_centring import non_centred
 
 pytestmark = pytest.mark.filterwarnings("error::pymc_conjugate.errors.InternalErrorWarning", "error::RuntimeWarning")
 RNG = np.random.default_rng(0)
@@ -107,7 +110,6 @@ LEFT_TO_PYMC = {
     "plateau": lambda: observe(pt.tanh(pm.Flat("a"))),
     "level": lambda: observe(0 * pm.HalfFlat("a")),
     "ridge": lambda: observe(pm.Flat("a") + pm.Flat("b")),
-    "funnel": lambda: observe(1e-3 * pt.tanh(pm.Logistic("x", 0, pm.LogNormal("s", 0, 3), shape=4)).sum()),
     "own code": lambda: observe(black_box(pm.Logistic("a"))),
     "ode": lambda: observe(
         pm.ode.DifferentialEquation(lambda y, t, p: -p[0] * y[0], [1.0], n_states=1, n_theta=1)(
@@ -126,6 +128,15 @@ LEFT_TO_PYMC = {
 def test_what_it_cannot_do_goes_to_pymc(name):
     with mock.patch("pymc_conjugate.engines.fallback.sample") as fallback:
         assert pmc.sample(model=build(LEFT_TO_PYMC[name]), **QUIET) is fallback.return_value
+
+
+@pytest.mark.filterwarnings("ignore:The draws may miss")
+def test_a_centred_funnel_is_sampled_down_to_its_neck():
+    model = build(lambda: observe(1e-4 * pt.tanh(pm.Logistic("x", 0, pm.LogNormal("s", 0, 3), shape=4)).sum()))
+    posterior = pmc.sample(model=model, **QUIET).posterior
+    assert posterior.attrs["conjugate_method"] == "laplace"
+    # The data say next to nothing, so this is the prior.
+    assert_matches(np.log(posterior["s"]), 0, 3)
 
 
 def test_the_search_stops_at_its_allowance_unless_forced(monkeypatch):
@@ -156,3 +167,17 @@ def test_modes_that_no_axis_or_mirror_joins_are_all_weighed(seed):
     is_north = found.state["north"] > 1 + (found.state["east"] - 3) / 2
     assert found.attrs["conjugate_modes"] == 8
     assert is_north.mean(axis=0) == pytest.approx(0.5, abs=0.1)
+
+
+@pytest.mark.parametrize("prior", [pm.Logistic, pm.LogNormal, partial(pm.StudentT, nu=4)])
+def test_coordinates_that_are_not_centred_have_the_right_jacobian(prior):
+    with pm.Model() as model:
+        scale = {"s" if prior is pm.Logistic else "sigma": pm.HalfNormal("sd")}
+        pm.Normal("y", pt.tanh(prior("x", mu=pm.Normal("mu"), **scale, shape=2)), observed=[0.3, -0.2])
+    graph = non_centred(Planner(model).graph)
+    space, point = Unconstrained(graph, list(graph.latents)), np.random.default_rng(0).normal(size=(1, 4))
+    state, log_jacobian = space.constrain(point)
+    nudged, _ = space.constrain(point + 1e-7 * np.eye(4))
+    slopes = np.column_stack([nudged[name] - state[name] for name in graph.latents]) / 1e-7
+    np.testing.assert_allclose(log_jacobian, np.linalg.slogdet(slopes)[1], atol=1e-5)
+    np.testing.assert_allclose(space.unconstrain(state), point)

@@ -15,7 +15,7 @@ from pymc_conjugate.engines.fallback import draws_by_pymc, passed_on
 from pymc_conjugate.engines.route import Draws, Options
 from pymc_conjugate.errors import SPOILT, NotConjugateError, RoundingError
 from pymc_conjugate.graph.evaluate.density import Unconstrained
-from pymc_conjugate.mcmc.mode_jump import ENOUGH_JUMPS
+from pymc_conjugate.mcmc.mode_jump import ENOUGH_JUMPS, ModePairs, jump_between_modes
 from pymc_conjugate.numerics import floats, select
 
 _DRIVER_KEYWORDS = {"nuts_sampler", "init", "jitter_max_retries", "n_init"}
@@ -47,13 +47,19 @@ class Jump(BlockedStep):
         return point | moved, [{"jumped": bool(np.any(there != here))}]
 
 
-def sample(route: Collapsed, options: Options, explored: Exploration) -> Draws:
+def sample(route: Collapsed, options: Options, explored: Exploration | None) -> Draws:
     """NUTS on the collapsed model, with jumps wherever separate modes were found. Those need PyMC's own NUTS."""
     marginal, rng, given = route.marginal, options.rng, options.pymc_keywords
     if given.get("nuts_sampler") in {"numpyro", "blackjax"} or given.get("backend") == "jax":
         raise NotConjugateError("the collapsed model does not run under JAX")
-    starts, _ = route.space.constrain(explored.starts(options.chains, rng))
-    kernels = explored.kernels(rng)
+    kernels = explored.kernels(rng) if explored else []
+    if options.mode_pairs:
+        outlines = np.array([list(map(route.space.unconstrain, pair)) for pair in options.mode_pairs])
+        log_density, pairs = route.target().log_density, ModePairs.outlined_by(outlines)
+        kernels.append(lambda point, rng: jump_between_modes(log_density, pairs, point, rng)[0])
+        # Chains start in different modes, so that R-hat shows if the jumps fail.
+        points = np.resize(outlines[:, :, 0], (options.chains, route.space.size))
+    starts, _ = route.space.constrain(explored.starts(options.chains, rng) if explored else points)
     model = collapsed_model(marginal, select(starts, slice(1)), bare=True)
     keywords = _keywords(route, options, model)
     if kernels:
@@ -64,12 +70,14 @@ def sample(route: Collapsed, options: Options, explored: Exploration) -> Draws:
 
     spread = select(state, np.linspace(0, len(stats["diverging"]) - 1, _CHECKED_DRAWS).astype(int))
     marginal.verify(spread, rng)
-    if max(part.noise.max() for part in marginal.condition(spread)) > 0.01:
+    if any(part.noise.max() > 0.01 for part in marginal.condition(spread)):
         raise RoundingError(SPOILT)
     blocks = draw_blocks(marginal, state, route.work, options)
-    if kernels and stats["jumped"].sum() < ENOUGH_JUMPS * options.chains:
+    if is_stuck := bool(kernels) and stats["jumped"].sum() < ENOUGH_JUMPS * options.chains:
         warnings.append("The posterior has several modes and the chains seldom jumped, so their weights are uncertain.")
-    return Draws(state | blocks, stats, {"conjugate_sampler": "nuts"} | found.attrs, warnings)
+    # With more pairs or kernels, the count does not say which of them jumped.
+    crosses_modes = len(options.mode_pairs) == len(kernels) == 1 and not is_stuck
+    return Draws(state | blocks, stats, {"conjugate_sampler": "nuts"} | found.attrs, warnings, crosses_modes)
 
 
 def _keywords(route: Collapsed, options: Options, model: pm.Model) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,12 +14,20 @@ from pymc_conjugate.engines import costs
 from pymc_conjugate.engines.draws import draws_of
 from pymc_conjugate.engines.route import Draws, Options, Route, SeparateModesError
 from pymc_conjugate.engines.target import Target
-from pymc_conjugate.errors import BadInputError, LimitError, NotConjugateError, PoorProposalError, TooDearError
+from pymc_conjugate.errors import (
+    BadInputError,
+    LimitError,
+    NotConjugateError,
+    PoorMixingError,
+    PoorProposalError,
+    TooDearError,
+)
 from pymc_conjugate.graph.distributions import IMPROPER
 from pymc_conjugate.graph.evaluate.density import Total, Unconstrained, foreign_op, log_density
 from pymc_conjugate.graph.evaluate.sums import RowSums
 from pymc_conjugate.graph.expressions import STRAY
 from pymc_conjugate.graph.model import ModelGraph
+from pymc_conjugate.graph.rewrites.non_centring import non_centred
 from pymc_conjugate.graph.rewrites.processes import dense_covariance
 from pymc_conjugate.mcmc.allowance import allowing
 from pymc_conjugate.mcmc.density import heights
@@ -182,8 +190,28 @@ def _fitted(route: Unblocked, options: Options) -> Iterator[tuple[Target, Indepe
         raise
 
 
+def _not_centred(route: Unblocked) -> Unblocked:
+    """The route for a second try, in case a funnel defeated the proposal."""
+    if not (graph := non_centred(route.graph)):
+        raise NotConjugateError("no effects are centred")
+    return replace(route, graph=graph, space=Unconstrained(graph, list(graph.latents)))
+
+
 def sample(route: Unblocked, options: Options) -> Draws:
-    """Independence Metropolis-Hastings on a mixture over the modes."""
+    """Independence Metropolis-Hastings on a mixture over the modes, with the effects not centred if need be."""
+    try:
+        return _sample(route, options)
+    except (PoorMixingError, TooDearError) as refusal:
+        with suppress(NotConjugateError):
+            found = _sample(_not_centred(route), options)
+            # Peaks at a large scale are narrow in those coordinates, and may have been lost.
+            if isinstance(refusal, SeparateModesError):
+                refusal.warn()
+            return found
+        raise
+
+
+def _sample(route: Unblocked, options: Options) -> Draws:
     with _fitted(route, options) as (target, sampler, proposal):
         chains = sampler.chains(proposal, options.chains, options.draws, options.rng)
     target.require_smooth(chains.kept["points"], chains.kept["lp"])
@@ -195,6 +223,15 @@ def sample(route: Unblocked, options: Options) -> Draws:
 
 def log_evidence(route: Unblocked, rng: np.random.Generator) -> tuple[float, float]:
     """The log evidence by importance sampling, and its standard error."""
+    try:
+        return _log_evidence(route, rng)
+    except PoorProposalError:
+        with suppress(NotConjugateError):
+            return _log_evidence(_not_centred(route), rng)
+        raise
+
+
+def _log_evidence(route: Unblocked, rng: np.random.Generator) -> tuple[float, float]:
     with _fitted(route, Options(draws=1, chains=1, rng=rng, wanted=())) as (_, sampler, proposal):
         route.verify(route.space.constrain(proposal.starts(rng, CHECKED_POINTS))[0])
         return sampler.log_integral(proposal, rng)

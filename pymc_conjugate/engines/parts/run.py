@@ -10,6 +10,7 @@ import numpy as np
 
 from pymc_conjugate.engines import fallback
 from pymc_conjugate.engines.exact import Exact
+from pymc_conjugate.engines.jumps import then_jumps
 from pymc_conjugate.engines.parts.plan import METHODS, Part, Parts
 from pymc_conjugate.engines.route import Draws, Options, SeparateModesError, engine_of
 from pymc_conjugate.errors import NotConjugateError
@@ -35,13 +36,14 @@ def _draws(whole: Parts, part: Part, options: Options) -> Draws:
     graph, keywords, modes = part.graph, dict(options.pymc_keywords), None
     keywords["initvals"] = fallback.passed_on(keywords, graph.model)["initvals"]
     options = replace(options, wanted=set(options.wanted) & set(graph.latents), pymc_keywords=keywords)
-    for route in whole.attempts(part):
+    attempts = then_jumps(whole.attempts(part), lambda: modes, lambda: graph)
+    for route in attempts:
         try:
             found = engine_of(route).sample(route, replace(options, mode_pairs=modes.pairs if modes else ()))
         except NotConjugateError as error:
             line = f"pymc_conjugate: leaving the {route.method} route for {listed([*graph.latents])}, because {error}"
             _log.log(logging.DEBUG if keywords.get("quiet") else logging.INFO, printable(line))
-            modes = error if isinstance(error, SeparateModesError) else modes
+            modes = SeparateModesError.known(modes, error)
             continue
         if isinstance(route, Exact):
             # As on the collapsed route, "lp" has the closed forms integrated out.

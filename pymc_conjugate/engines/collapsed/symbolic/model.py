@@ -147,7 +147,7 @@ def collapsed_model(marginal: Marginal, typical: State, *, bare: bool = False) -
     for var in () if bare else old.deterministics:
         if not expressions.mask(var) & expressions.bits(rv.name for rv in gone):
             add(new.deterministics, var)
-    total = pt.add(*(copy(term).sum() for term in terms))
+    total = pt.add(*[copy(term).sum() for term in terms] or [pt.zeros(())])
     # Where a parameter is invalid, such as a negative scale, samplers expect minus infinity.
     pm.Potential(POTENTIAL, pt.switch(pt.isnan(total), -np.inf, total), model=new)
     _verify(new, marginal, typical)
