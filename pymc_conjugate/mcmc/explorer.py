@@ -66,6 +66,7 @@ def _region(auditor: Auditor, point: np.ndarray, widths: np.ndarray, rng: np.ran
     return Region(point, profiles, heights(auditor.log_density, drawn) - profiles.log_density(drawn).sum(axis=1))
 
 
+@np.errstate(all="ignore")
 def explore_axes(
     auditor: Auditor, points: np.ndarray, rng: np.random.Generator, widths: np.ndarray | float = _FIRST_WIDTH
 ) -> list[Region]:
