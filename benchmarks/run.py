@@ -74,9 +74,13 @@ def to_wanted(found, key="seconds"):
     return found[key] * max(WANTED_ESS / found["ess"], 1)
 
 
+def star(found):
+    """The mark of chains that did not converge."""
+    return "*" * (found["rhat"] > MOST_RHAT)
+
+
 def marked(found):
-    """Those seconds, with a star if the chains did not converge."""
-    return f"{figure(to_wanted(found))}{'*' * (found['rhat'] > MOST_RHAT)}" if "ess" in found else seconds(found)
+    return figure(to_wanted(found)) + star(found) if "ess" in found else seconds(found)
 
 
 def figure(value):
@@ -99,12 +103,14 @@ def sampling(names):
         # Where nutpie needs a minute, PyMC's own NUTS takes the same steps more slowly.
         steps = {} if nutpie.get("gave_up") else warm(name, "pymc")
         best = min(nutpie, steps, key=to_wanted)
-        bare = min((to_wanted(peer, "sampling") for peer in (nutpie, steps) if "ess" in peer), default=None)
         found[name] = ours, best
-        ratio = "over " * ("ess" not in best) + figure(to_wanted(best) / to_wanted(ours))
+        if "ess" in best:
+            bare = min(to_wanted(peer, "sampling") for peer in (nutpie, steps) if "ess" in peer)
+            gains = [figure(time / to_wanted(ours)) + star(best) for time in (to_wanted(best), bare)]
+        else:
+            gains = [f"over {figure(to_wanted(best) / to_wanted(ours))}", "-"]
         times = map(marked, (ours, nutpie, steps, warm(name, "jags")))
-        sizes = f"{ours['megabytes']:.0f}", f"{ours['ess']:,.0f}"
-        print_row(name, ours["route"], *sizes, *times, ratio, figure(bare / to_wanted(ours)) if bare else "-")
+        print_row(name, ours["route"], f"{ours['megabytes']:.0f}", f"{ours['ess']:,.0f}", *times, *gains)
     return found
 
 
@@ -140,7 +146,7 @@ def chart(found, path):
     drawing, axes = plt.subplots(figsize=(7.5, 0.24 * len(names) + 1.3), layout="constrained")
     axes.hlines(labels, [*map(to_wanted, ours)], [*map(to_wanted, peers)], color="0.85", zorder=0)
     axes.scatter([*map(to_wanted, ours)], labels, label="pmc.sample")
-    kinds = ["stopped" if "ess" not in x else "not converged" if x["rhat"] > MOST_RHAT else "converged" for x in peers]
+    kinds = ["stopped" if "ess" not in x else "not converged" if star(x) else "converged" for x in peers]
     for kind, marker in {"converged": "o", "not converged": "x", "stopped": ">"}.items():
         if places := [place for place, own in enumerate(kinds) if own == kind]:
             times = [to_wanted(peers[place]) for place in places]
