@@ -65,17 +65,19 @@ def mouth_points(auditor: Auditor, mode: Mode, rng: np.random.Generator) -> list
 
 
 def has_neck(auditor: Auditor, proposal: Proposal, rng: np.random.Generator) -> bool:
-    """Whether the end of a scale keeps real mass as it goes much further and some effects shrink to their mean with it.
+    """Whether the end of a scale keeps real mass as it goes much further and some effects shrink with it.
 
-    No mixture covers such a neck. The move is one of Liu and Sabatti's (2000) group moves.
+    They shrink to their mean, or to the prior's centre. No mixture covers such a neck. The move is one of Liu and
+    Sabatti's (2000) group moves.
     """
     for scale, effects, power in product(*_scales_and_effects(auditor.box), _POWERS):
         points = proposal.starts(rng, round(_END_POINTS / _END))
         points = points[np.argsort(power * points[:, scale])[:_END_POINTS]]
-        moved, centres = points.copy(), points[:, effects].mean(axis=1, keepdims=True)
-        moved[:, scale] -= _NECK / power
-        moved[:, effects] = centres + np.exp(-_NECK) * (points[:, effects] - centres)
-        before, after = heights(auditor.log_density, np.array([points, moved]))
-        if np.median(after - before) - (len(effects) - 1) * _NECK > np.log(SLIGHT_MASS / (2 * _END)):
+        moved, own = np.array([points] * 3), points[:, effects]
+        centres = np.array(np.broadcast_arrays(own.mean(axis=1, keepdims=True), auditor.box.centre[effects]))
+        moved[1:, :, scale] -= _NECK / power
+        moved[1:, :, effects] = centres + np.exp(-_NECK) * (own - centres)
+        found, shrunk = heights(auditor.log_density, moved), np.array([len(effects) - 1, len(effects)])
+        if np.any(np.median(found[1:] - found[0], axis=1) - shrunk * _NECK > np.log(SLIGHT_MASS / (2 * _END))):
             return True
     return False

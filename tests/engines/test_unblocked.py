@@ -133,10 +133,19 @@ def test_what_it_cannot_do_goes_to_pymc(name):
 @pytest.mark.filterwarnings("ignore:The draws may miss")
 def test_a_centred_funnel_is_sampled_down_to_its_neck():
     model = build(lambda: observe(1e-4 * pt.tanh(pm.Logistic("x", 0, pm.LogNormal("s", 0, 3), shape=4)).sum()))
-    posterior = pmc.sample(model=model, **QUIET).posterior
+    posterior = (tree := pmc.sample(model=model, **QUIET)).posterior
     assert posterior.attrs["conjugate_method"] == "laplace"
     # The data say next to nothing, so this is the prior.
     assert_matches(np.log(posterior["s"]), 0, 3)
+    point = {"s_log__": np.log(posterior["s"].values[0, 0]), "x": posterior["x"].values[0, 0]}
+    assert tree.sample_stats["lp"].values[0, 0] == pytest.approx(model.compile_logp(mode="FAST_COMPILE")(point))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_funnel_about_a_known_centre_has_no_evidence(seed):
+    model = build(lambda: observe(1e-4 * pt.tanh(pm.Logistic("x", 0, pm.LogNormal("s", 0, 3), shape=4)).sum()))
+    with pytest.raises(pmc.NotConjugateError, match="cannot be estimated reliably"):
+        pmc.log_evidence(model, random_seed=seed)
 
 
 def test_the_search_stops_at_its_allowance_unless_forced(monkeypatch):

@@ -73,11 +73,9 @@ def sample(route: Collapsed, options: Options, explored: Exploration | None) -> 
     if any(part.noise.max() > 0.01 for part in marginal.condition(spread)):
         raise RoundingError(SPOILT)
     blocks = draw_blocks(marginal, state, route.work, options)
-    if is_stuck := bool(kernels) and stats["jumped"].sum() < ENOUGH_JUMPS * options.chains:
+    if kernels and stats["jumped"].sum() < ENOUGH_JUMPS * options.chains:
         warnings.append("The posterior has several modes and the chains seldom jumped, so their weights are uncertain.")
-    # With more pairs or kernels, the count does not say which of them jumped.
-    crosses_modes = len(options.mode_pairs) == len(kernels) == 1 and not is_stuck
-    return Draws(state | blocks, stats, {"conjugate_sampler": "nuts"} | found.attrs, warnings, crosses_modes)
+    return Draws(state | blocks, stats, {"conjugate_sampler": "nuts"} | found.attrs, warnings)
 
 
 def _keywords(route: Collapsed, options: Options, model: pm.Model) -> dict[str, Any]:

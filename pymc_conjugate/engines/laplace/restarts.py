@@ -22,6 +22,8 @@ _PAIRS, _FEWEST_SEARCHES, _MOST_SEARCHES = 6, 1, 8
 _SHARES = np.linspace(0, 1, 9)
 # With more groups in doubt than this, no sampler jumps between the modes of all.
 _MOST_RIVALS = 8
+# If the starts lead to more other modes than this, there are likely to be yet more.
+_MOST_FOUND = 3
 # How much of its precision a row keeps in the wide approximation that the starts are drawn from.
 _FAINT = 1e-6
 # In log density for each row: how far below the mode a start may lie, so that a search from it ends soon.
@@ -35,7 +37,8 @@ _IN_A_GROUP = "the effects of some group have separate modes"
 def require_one_mode(block: LaplaceBlock, fit: Newton, state: State, rng: np.random.Generator) -> None:
     """Raise `PoorMixingError` if Newton's method finds a rival mode from a draw of the block's prior.
 
-    Searches start beyond the deepest dips in the density. The block is left fitted at the state.
+    Searches start beyond the deepest dips in the density, and from every start once there is a rival. The block is left
+    fitted at the state.
     """
     with np.errstate(all="ignore"):
         fit.run(state)
@@ -53,8 +56,9 @@ def require_one_mode(block: LaplaceBlock, fit: Newton, state: State, rng: np.ran
         spare = max(_SPARE_WORK // (_STEP_WORK * len(fitted) + block.row_work), _FEWEST_SEARCHES)
         is_concave = all(_is_concave(rows.tile, conditional.features, peak, starts) for rows in fitted)
         searches = max(int(np.sum(dips > VALLEY)), 0 if is_concave else spare)
-        for number, start in enumerate(starts.T[np.argsort(-dips)[:_MOST_SEARCHES]]):
-            if number >= searches:
+        others: list[tuple[np.ndarray, State]] = []
+        for number, start in enumerate(starts.T[np.argsort(-dips)]):
+            if len(others) > _MOST_FOUND or (not others and number >= min(searches, _MOST_SEARCHES)):
                 break
             is_found = Newton(block, rng).run(state, start[:, None])
             other = block.condition(state).element_means()
@@ -62,13 +66,18 @@ def require_one_mode(block: LaplaceBlock, fit: Newton, state: State, rng: np.ran
             is_apart = (is_found or rise > NEGLIGIBLE) and _dip(density, peak, other) > VALLEY
             # Searches on one hill end at heights that differ, but by less than those of its draws do.
             if is_apart or rise > NEGLIGIBLE + np.sqrt(len(peak)):
-                if rise > -NEGLIGIBLE:
-                    raise SeparateModesError(SEPARATE, [(outline, block.condition(state).outline())])
-                if _rivals_in_a_group(fitted, conditional.features, peak, other, rise):
+                # The spreads were measured at the peak, and flatter it beside a mode that is as high.
+                if max(rise, *np.diff(block.log_density(state, np.hstack([peak, other])))) > -NEGLIGIBLE:
+                    if all(_dip(density, known, other) > VALLEY for known, _ in others):
+                        others.append((other, block.condition(state).outline()))
+                elif not others and _rivals_in_a_group(fitted, conditional.features, peak, other, rise):
                     raise PoorMixingError("its likelihood has several peaks")
                 searches = _MOST_SEARCHES
             elif is_found and rise > NEGLIGIBLE:
                 fitted, peak, height = block.observations, other, height + rise
+        if others:
+            pairs = [(outline, found) for _, found in others]
+            raise SeparateModesError(SEPARATE, pairs if len(pairs) <= _MOST_FOUND else [])
         block.use(fitted)
 
 

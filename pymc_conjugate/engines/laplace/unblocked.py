@@ -204,6 +204,8 @@ def sample(route: Unblocked, options: Options) -> Draws:
     except (PoorMixingError, TooDearError) as refusal:
         with suppress(NotConjugateError):
             found = _sample(_not_centred(route), options)
+            _, log_jacobian = route.space.constrain(route.space.unconstrain(found.state))
+            found.stats["lp"] = route.log_density(found.state) + log_jacobian
             # Peaks at a large scale are narrow in those coordinates, and may have been lost.
             if isinstance(refusal, SeparateModesError):
                 refusal.warn()
@@ -223,15 +225,6 @@ def _sample(route: Unblocked, options: Options) -> Draws:
 
 def log_evidence(route: Unblocked, rng: np.random.Generator) -> tuple[float, float]:
     """The log evidence by importance sampling, and its standard error."""
-    try:
-        return _log_evidence(route, rng)
-    except PoorProposalError:
-        with suppress(NotConjugateError):
-            return _log_evidence(_not_centred(route), rng)
-        raise
-
-
-def _log_evidence(route: Unblocked, rng: np.random.Generator) -> tuple[float, float]:
     with _fitted(route, Options(draws=1, chains=1, rng=rng, wanted=())) as (_, sampler, proposal):
         route.verify(route.space.constrain(proposal.starts(rng, CHECKED_POINTS))[0])
         return sampler.log_integral(proposal, rng)
