@@ -133,8 +133,10 @@ class Expansions(PseudoObservations[FormulaResponse]):
     @cached_property
     def gram(self) -> "scipy.sparse.csr_array":
         """The precision of the values of the design's columns, before the hyperparameters scale it."""
-        blocks = [[scipy.sparse.diags_array(entries) for entries in line] for line in self.precision]
-        return self.tile.gram(scipy.sparse.block_array(blocks, format="csr"))
+        width, size = self.tile.width, self.tile.size
+        columns = np.tile(np.arange(width * size).reshape(width, size).T.ravel(), width)
+        entries = self.precision.mT.ravel(), columns, np.arange(0, len(columns) + 1, width)
+        return self.tile.gram(scipy.sparse.csr_array(entries, (width * size,) * 2))
 
     @cached_property
     def _pulls(self) -> np.ndarray:

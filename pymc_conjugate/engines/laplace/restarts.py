@@ -35,13 +35,14 @@ _IN_A_GROUP = "the effects of some group have separate modes"
 
 
 def require_one_mode(block: LaplaceBlock, fit: Newton, state: State, rng: np.random.Generator) -> None:
-    """Raise `PoorMixingError` if Newton's method finds a rival mode from a draw of the block's prior.
+    """Raise `PoorMixingError` if Newton's method finds no mode, or a rival one from a draw of the block's prior.
 
     Searches start beyond the deepest dips in the density, and from every start once there is a rival. The block is left
     fitted at the state.
     """
     with np.errstate(all="ignore"):
-        fit.run(state)
+        if not fit.run(state):
+            raise PoorMixingError("the search for the mode of its effects does not settle")
         fitted, conditional = block.observations, block.condition(state)
         peak, outline = conditional.element_means(), conditional.outline()
         if rivals := list(islice(rival_modes(conditional, rng), _MOST_RIVALS + 1)):

@@ -298,8 +298,17 @@ def periodic():
     pm.Normal("y", pt.sin(times * pm.Normal("w", 2, 1, shape=(35, 1))), 0.3, observed=data)
 
 
+def rotating():
+    rng = np.random.default_rng(1)
+    row, column = rng.integers(30, size=900), rng.integers(20, size=900)
+    counts = rng.poisson(np.exp(0.6 * np.vecdot(rng.normal(size=(30, 2))[row], rng.normal(size=(20, 2))[column])))
+    eta = (pm.Normal("u", shape=(30, 2))[row] * pm.Normal("v", shape=(20, 2))[column]).sum(axis=1)
+    pm.Poisson("y", pt.exp(eta), observed=counts)
+
+
 @pytest.mark.parametrize(
-    ("write", "reason"), [(mirrored, "separate modes"), (periodic, "several peaks|separate modes")]
+    ("write", "reason"),
+    [(mirrored, "separate modes"), (periodic, "several peaks|separate modes"), (rotating, "does not settle")],
 )
 def test_a_block_with_rival_modes_is_refused(write, reason):
     with pytest.raises(pmc.NotConjugateError, match=reason):
