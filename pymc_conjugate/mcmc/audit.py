@@ -34,7 +34,7 @@ TAIL = 0.02
 PUSHES = (0.15, 0.45)
 _TABLE_BUDGETS = 10
 _MOST_REPAIRS, _MOST_NEW_COMPONENTS = 5, 4
-_FAIR_EFFICIENCY = 0.5
+_FAIR_EFFICIENCY, _HOPELESS_EFFICIENCY = 0.5, 0.005
 _FLATTER = 0.8
 
 
@@ -92,7 +92,7 @@ class Auditor:
             is_uneven = proposal.efficiency < _FAIR_EFFICIENCY and bool(proposal.marginals or holes.parted)
             if holes.shortfall < _HOLE * min(self.steps, 2) and not is_uneven:
                 return proposal
-            if len(tried) > _MOST_REPAIRS or (len(tried) > 2 and _cost(proposal) > _cost(tried[-3]) / 2):
+            if len(tried) > _MOST_REPAIRS or (len(tried) > 2 and _has_stalled(tried)):
                 return min(tried, key=_cost)
             # A rough axis is too dear to scan again. Its lesser peaks gain where the other coordinates fit worse.
             rough = {axis: line.tempered(_FLATTER) for axis, line in rough.items()}
@@ -188,6 +188,11 @@ def _shares(log_totals: np.ndarray, typical: int, tails: int) -> np.ndarray:
 def _cost(proposal: Proposal) -> float:
     """Roughly the steps that a chain needs for each draw."""
     return max(proposal.shortfall / _HOLE, 1 / max(proposal.efficiency, 1e-9))
+
+
+def _has_stalled(tried: Sequence[Proposal]) -> bool:
+    """Whether the last two repairs gained little. Far from any fit, the shortfall falls by chance."""
+    return _cost(tried[-1]) > _cost(tried[-3]) / 2 or max(x.efficiency for x in tried) < _HOPELESS_EFFICIENCY
 
 
 def _beyond(log_ratios: np.ndarray, masses: np.ndarray) -> float:
