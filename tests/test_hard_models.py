@@ -37,6 +37,8 @@ SHORT_RUN += [FIRST_ROW_SEED + 9, FIRST_ROW_SEED + 52, FIRST_ROW_SEED + 44]
 SHORT_RUN += [120210, 130594]
 # A centred funnel with no block, and one subject's two modes among too many unknowns for any route.
 SHORT_RUN += [200018, 400019]
+# Modes far out in a prior: one with a much smaller noise, and one that lies 150 scales from its effect's centre.
+SHORT_RUN += [210559, 410044]
 
 
 @pytest.mark.parametrize("seed", range(len(KINDS)), ids=kind_of)

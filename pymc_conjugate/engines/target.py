@@ -11,6 +11,7 @@ from pymc_conjugate.errors import SPOILT, BadInputError, NotConjugateError, Roun
 from pymc_conjugate.graph.evaluate.density import Unconstrained, joint_density, runs_scan
 from pymc_conjugate.graph.evaluate.scans import SCANNED_BATCH
 from pymc_conjugate.graph.model import ModelGraph
+from pymc_conjugate.graph.rewrites.non_centring import is_open
 from pymc_conjugate.mcmc.allowance import spend
 from pymc_conjugate.mcmc.audit import Auditor
 from pymc_conjugate.mcmc.batches import in_batches
@@ -41,10 +42,10 @@ _MOST_STEPS, _REFITS = 24, 2
 
 
 def open_coordinates(graph: ModelGraph, space: Unconstrained) -> np.ndarray:
-    """Flags the coordinates that are values of a latent as they stand."""
+    """Flags the coordinates along which the data may carry a latent any distance."""
     found = np.ones(space.size, dtype=bool)
     for name, part in space.parts.items():
-        found[part] &= graph.latents[name].transform is None
+        found[part] &= is_open(graph.latents[name])
     return found
 
 

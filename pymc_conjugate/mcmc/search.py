@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import product
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -28,7 +29,9 @@ SCATTER_REACHES = (1, 0.4, 0.1)
 """The shares of the box over which points are scattered."""
 
 _MOST_SCATTERS, _MOST_SCANNED = 3, 60
-_MOST_SWAPPED = 20
+_MOST_SWAPPED, _FEWEST_KNOTS = 20, 24
+# How far a log scale is moved, and in standard deviations how far a peak must then move to be climbed from.
+_SCALE_STEP, _MOVED = 3.0, 3.0
 # A start costs the square of its coordinates, so there are fewer where they would have more than this in all.
 _FEWEST_STARTS, _STARTED_NUMBERS = 12, 80
 # In log density below a mode.
@@ -186,6 +189,19 @@ class _Searcher:
             found = [peaks for mode in fresh[:3] for peaks in self._axis_peaks(mode, rng)]
             self._climb(*map(np.concatenate, zip(*found, strict=True)))
 
+    def shift_scales(self, rng: np.random.Generator) -> None:
+        """Climb from the open axes' peaks once a scale has moved, as a smaller noise lets data overrule a prior."""
+        best, is_open = self.modes[0], self._box.is_open
+        lines = list(product(np.flatnonzero(~is_open), (-_SCALE_STEP, _SCALE_STEP), np.flatnonzero(is_open)))
+        if not 0 < len(lines) <= self._count / (2 * _FEWEST_KNOTS):
+            return
+        scales, steps, axes = map(np.array, zip(*lines, strict=True))
+        anchors = best.point + steps[:, None] * (self._axes == scales[:, None])
+        found = scan_axes(self._log_density, anchors, axes, best.widths, self._box, _FEWEST_KNOTS, rng)
+        tops = np.take_along_axis(found.knots, found.values.argmax(axis=0)[None], axis=0)
+        is_far = np.abs(tops[0] - best.point[axes]) > _MOVED * best.widths[axes]
+        self._climb(on_axes(anchors, axes, tops)[0, is_far], found.values.max(axis=0)[is_far], best.widths)
+
     def follow_groups(self, groups: Groups, rng: np.random.Generator) -> None:
         """Climb from each group's other peaks, and from their combinations with every mode that matters."""
         best, combined = self.modes[0], list[Mode]()
@@ -203,7 +219,7 @@ class _Searcher:
     def _axis_peaks(self, mode: Mode, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         axes, anchors = self._axes, np.tile(mode.point, (len(self._axes), 1))
         lines = scan_axes(
-            self._log_density, anchors, axes, mode.widths, self._box, max(self._count // len(axes), 24), rng
+            self._log_density, anchors, axes, mode.widths, self._box, max(self._count // len(axes), _FEWEST_KNOTS), rng
         )
         # What one rough axis has gained may change where another's peak lies.
         is_stale = len(self.rough) > 1 and mode.log_density > self._resolved_at + NEGLIGIBLE
@@ -242,6 +258,7 @@ def find_modes(
             search.follow_axes(rng)
             if search.modes:
                 search.reflect()
+                search.shift_scales(rng)
                 search.follow_axes(rng)
             if search.weighty <= before or search.rough:
                 break

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -190,27 +190,22 @@ def _fitted(route: Unblocked, options: Options) -> Iterator[tuple[Target, Indepe
         raise
 
 
-def _not_centred(route: Unblocked) -> Unblocked:
-    """The route for a second try, in case a funnel defeated the proposal."""
-    if not (graph := non_centred(route.graph)):
-        raise NotConjugateError("no effects are centred")
-    return replace(route, graph=graph, space=Unconstrained(graph, list(graph.latents)))
-
-
 def sample(route: Unblocked, options: Options) -> Draws:
     """Independence Metropolis-Hastings on a mixture over the modes, with the effects not centred if need be."""
     try:
         return _sample(route, options)
     except (PoorMixingError, TooDearError) as refusal:
-        with suppress(NotConjugateError):
-            found = _sample(_not_centred(route), options)
-            _, log_jacobian = route.space.constrain(route.space.unconstrain(found.state))
-            found.stats["lp"] = route.log_density(found.state) + log_jacobian
-            # Peaks at a large scale are narrow in those coordinates, and may have been lost.
-            if isinstance(refusal, SeparateModesError):
-                refusal.warn()
-            return found
-        raise
+        if not (graph := non_centred(route.graph)):
+            raise
+        try:
+            found = _sample(replace(route, graph=graph, space=Unconstrained(graph, list(graph.latents))), options)
+        except NotConjugateError as error:
+            raise SeparateModesError.known(None, error) or refusal from None
+        # Peaks at a large scale are narrow in those coordinates, and may have been lost.
+        if isinstance(refusal, SeparateModesError):
+            refusal.warn()
+    _, log_jacobian = route.space.constrain(route.space.unconstrain(found.state))
+    return replace(found, stats=found.stats | {"lp": route.log_density(found.state) + log_jacobian})
 
 
 def _sample(route: Unblocked, options: Options) -> Draws:

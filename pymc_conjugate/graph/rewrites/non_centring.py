@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pymc_conjugate.graph.model import ModelGraph
+from pymc_conjugate.graph.model import Latent, ModelGraph
 
 # Their last two parameters are a location and a scale, for the LogNormal those of its log.
 _LOCATION_SCALE = frozenset({"Normal", "StudentT", "Cauchy", "Laplace", "Logistic", "Gumbel", "LogNormal"})
@@ -28,6 +28,11 @@ class _Standardising(NamedTuple):
 
     def log_jac_det(self, free: Variable, *_: Variable) -> Variable:
         return pt.log(self.scale) + (self.location + self.scale * free if self.is_log else pt.zeros_like(free))
+
+
+def is_open(latent: Latent) -> bool:
+    """Whether its coordinates are its values, or those shifted and scaled, so that none is too large."""
+    return latent.transform is None or (isinstance(latent.transform, _Standardising) and not latent.transform.is_log)
 
 
 def non_centred(graph: ModelGraph) -> ModelGraph | None:
