@@ -22,8 +22,8 @@ from pymc_conjugate.mcmc.independence import IndependenceSampler
 from pymc_conjugate.mcmc.modes import SEARCH_DEPTH, Mode
 from pymc_conjugate.mcmc.profiles import Box
 from pymc_conjugate.mcmc.proposal import Proposal
-from pymc_conjugate.mcmc.search import Search, UnfinishedSearchError, cliffs, find_modes, prior_box
-from pymc_conjugate.numerics import State, finite_or_impossible
+from pymc_conjugate.mcmc.search import OwnPriors, Search, UnfinishedSearchError, cliffs, find_modes, prior_box
+from pymc_conjugate.numerics import State, finite_or_impossible, select
 
 LOWEST = -1e200
 """A lower log density is taken for none."""
@@ -138,25 +138,29 @@ class Target:
         groups = np.zeros(self.space.size, dtype=int)
         for part in self.space.parts.values():
             groups[part] = part.start
-        return prior_box(self._log_prior(), open_coordinates(self.graph, self.space), groups, 0 * groups + self.tied)
+        return prior_box(self._own_priors(), open_coordinates(self.graph, self.space), groups, 0 * groups + self.tied)
 
     @property
     def groups(self) -> Groups:
         """The coordinates that may be the effects of one group. A search of the whole covers a few groups."""
         return [x for x in self.space.by_index() if len(x) > _FEW_GROUPS and 1 < x.shape[1] <= _WIDEST_GROUP]
 
-    def _log_prior(self) -> Callable[[np.ndarray], np.ndarray]:
+    def _own_priors(self) -> OwnPriors:
         graph, own = self.graph, self.graph.expressions.bits(self.space.parts)
-        priors = [graph.factors[name] for name in self.space.parts]
-        density = joint_density(graph, [prior for prior in priors if not graph.mask(prior) & ~own])
+        priors = {name: graph.factors[name] for name in self.space.parts}
+        densities = {name: joint_density(graph, [x]) for name, x in priors.items() if not graph.mask(x) & ~own}
 
-        def log_prior(points: np.ndarray) -> np.ndarray:
-            state, log_jacobian = self.space.constrain(points)
+        def own_priors(points: np.ndarray) -> np.ndarray:
+            state, log_jacobians = self.space.constrain_each(points.reshape(-1, self.space.size))
+            found, offsets = np.zeros(points.shape[0] * points.shape[1]), points.shape[1]
             with np.errstate(invalid="ignore"):
-                found = density(state) + log_jacobian
-            return finite_or_impossible(found)
+                for name, part in self.space.parts.items():
+                    rows = slice(part.start * offsets, part.stop * offsets)
+                    found[rows] += np.broadcast_to(log_jacobians.get(name, 0), len(found))[rows]
+                    found[rows] += densities[name](select(state, rows)) if name in densities else 0
+            return finite_or_impossible(found).reshape(-1, offsets)
 
-        return log_prior
+        return own_priors
 
     def search(self, rng: np.random.Generator, known: Sequence[Mode] = ()) -> Search:
         """The modes that hold any mass, found blindly or from those that are known."""

@@ -1,6 +1,6 @@
 """Searches for the modes of a batched log density in a few dimensions, until it finds no more."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
 from types import MappingProxyType
@@ -17,6 +17,9 @@ from pymc_conjugate.mcmc.rough import is_rough, resolved
 
 MOST_MODES = 12
 """With more modes than this that matter, they are no longer listed one by one."""
+
+OwnPriors = Callable[[np.ndarray], np.ndarray]
+"""From points as (axis, offset, dimension) to the log prior of each axis's own latent, given its parents."""
 
 _POWERS = 2.0 ** np.arange(-20, 42)
 PRIOR_OFFSETS = np.concatenate([[0], _POWERS, -_POWERS])
@@ -47,12 +50,15 @@ def _along_axes(centre: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     return centre + np.eye(len(centre))[:, None, :] * np.atleast_2d(offsets)[:, :, None]
 
 
-def prior_box(log_prior: LogDensity, is_open: np.ndarray, groups: np.ndarray, counts: np.ndarray) -> Box:
-    """Where to look for the posterior. Each coordinate stands for `counts` numbers, whose priors add up."""
+def prior_box(own_priors: OwnPriors, is_open: np.ndarray, groups: np.ndarray, counts: np.ndarray) -> Box:
+    """Where to look for the posterior. Each coordinate stands for `counts` numbers, whose priors add up.
+
+    A latent's children have no say, or effects at their centre would draw their scale into the neck of its funnel.
+    """
     powers, offsets = _POWERS, PRIOR_OFFSETS
     centre = np.zeros(len(is_open))
     for _ in range(MOST_ITERATIONS):
-        values = heights(log_prior, _along_axes(centre, offsets))
+        values = own_priors(_along_axes(centre, offsets))
         # A prior that rises for ever, or not at all, says nothing about where to look.
         with np.errstate(invalid="ignore"):
             likely = values > values.max(axis=1, keepdims=True) - PRIOR_DEPTH * counts[:, None]

@@ -48,8 +48,8 @@ class Tied(Unconstrained):
         """All unconstrained numbers at these points."""
         return points[:, self.source] + self._spread
 
-    def constrain(self, points: np.ndarray, given: State | None = None) -> tuple[State, np.ndarray]:
-        return self._whole.constrain(self.untie(points), self._fixed)
+    def constrain_each(self, points: np.ndarray, given: State | None = None) -> tuple[State, State]:
+        return self._whole.constrain_each(self.untie(points), self._fixed)
 
 
 class Survey(NamedTuple):

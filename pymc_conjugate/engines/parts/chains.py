@@ -102,8 +102,8 @@ class _Bare(Unconstrained):
     def __init__(self, size: int) -> None:
         self.size, self.parts = size, {}
 
-    def constrain(self, points: np.ndarray, given: State | None = None) -> tuple[State, np.ndarray]:
-        return {"": points}, np.zeros(len(points))
+    def constrain_each(self, points: np.ndarray, given: State | None = None) -> tuple[State, State]:
+        return {"": points}, {}
 
 
 def target_of(graph: ModelGraph, density: PartDensity, box: Box, part: int) -> Target:

@@ -198,13 +198,18 @@ class Unconstrained:
 
     def constrain(self, points: np.ndarray, given: State | None = None) -> tuple[State, np.ndarray]:
         """The state at each point, added to the `given` values of other latents, and the log Jacobian."""
-        state, log_jacobian = dict(given or {}), np.zeros(len(points))
+        state, log_jacobians = self.constrain_each(points, given)
+        return state, sum(log_jacobians.values(), np.zeros(len(points)))
+
+    def constrain_each(self, points: np.ndarray, given: State | None = None) -> tuple[State, State]:
+        """As `constrain`, with the log Jacobian of each latent that has a transform."""
+        state, log_jacobians = dict(given or {}), {}
         for name, part in self.parts.items():
             state[name] = points[:, part].reshape(len(points), *self._shapes[name])
             if name in self._backward:
                 state[name], term = self._backward[name](state | {self._key(name): state[name]})
-                log_jacobian = log_jacobian + total(term)
-        return state, log_jacobian
+                log_jacobians[name] = total(term)
+        return state, log_jacobians
 
     def unconstrain(self, state: State) -> np.ndarray:
         """The points that `constrain` maps to this state."""
