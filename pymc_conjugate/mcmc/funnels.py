@@ -18,6 +18,8 @@ _STEPS = np.outer([-1, 1], [2.0, 4.0, 6.0, 8.5, 11.0, 14.0]).ravel()
 _POWERS = (1.0, 0.5, -0.5)
 # The log of how far a neck narrows, the share of the mass that is the end of a scale, and the points tried there.
 _NECK, _END, _END_POINTS = 2.0, 0.05, 9
+# How many times as many points give the medians.
+_FOR_MEDIANS = 20
 _FEWEST_EFFECTS = 3
 # The most scales that are moved, and the budget that each coordinate of each needs.
 _MOST_SCALES, _LEAST_BUDGET = 4, 50
@@ -67,17 +69,18 @@ def mouth_points(auditor: Auditor, mode: Mode, rng: np.random.Generator) -> list
 def has_neck(auditor: Auditor, proposal: Proposal, rng: np.random.Generator) -> bool:
     """Whether the end of a scale keeps real mass as it goes much further and some effects shrink with it.
 
-    They shrink to their mean, or to the prior's centre. No mixture covers such a neck. The move is one of Liu and
-    Sabatti's (2000) group moves.
+    They shrink to their mean, to the prior's centre, or each to its median at that end. No mixture covers such a neck.
+    The move is one of Liu and Sabatti's (2000) group moves.
     """
     for scale, effects, power in product(*_scales_and_effects(auditor.box), _POWERS):
-        points = proposal.starts(rng, round(_END_POINTS / _END))
-        points = points[np.argsort(power * points[:, scale])[:_END_POINTS]]
-        moved, own = np.array([points] * 3), points[:, effects]
-        centres = np.array(np.broadcast_arrays(own.mean(axis=1, keepdims=True), auditor.box.centre[effects]))
+        points = proposal.starts(rng, round(_END_POINTS * _FOR_MEDIANS / _END))
+        end = points[np.argsort(power * points[:, scale])[: _END_POINTS * _FOR_MEDIANS]]
+        moved, own = np.array([end[::_FOR_MEDIANS]] * 4), end[::_FOR_MEDIANS, effects]
+        fixed = auditor.box.centre[effects], np.median(end[:, effects], axis=0)
+        centres = np.array(np.broadcast_arrays(own.mean(axis=1, keepdims=True), *fixed))
         moved[1:, :, scale] -= _NECK / power
         moved[1:, :, effects] = centres + np.exp(-_NECK) * (own - centres)
-        found, shrunk = heights(auditor.log_density, moved), np.array([len(effects) - 1, len(effects)])
+        found, shrunk = heights(auditor.log_density, moved), len(effects) - np.array([1, 0, 0])
         if np.any(np.median(found[1:] - found[0], axis=1) - shrunk * _NECK > np.log(SLIGHT_MASS / (2 * _END))):
             return True
     return False

@@ -144,7 +144,7 @@ def test_a_centred_funnel_is_sampled_down_to_its_neck():
 @pytest.mark.parametrize("seed", range(3))
 def test_a_funnel_about_a_known_centre_has_no_evidence(seed):
     model = build(lambda: observe(1e-4 * pt.tanh(pm.Logistic("x", 0, pm.LogNormal("s", 0, 3), shape=4)).sum()))
-    with pytest.raises(pmc.NotConjugateError, match="cannot be estimated reliably"):
+    with pytest.raises(pmc.NotConjugateError, match="a part that the proposal lacks"):
         pmc.log_evidence(model, random_seed=seed)
 
 

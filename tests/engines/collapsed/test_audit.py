@@ -131,8 +131,9 @@ def test_a_mode_that_no_axis_leads_to_is_found(seed):
     assert_share(draws > 0, weights[grid > 0].sum())
 
 
-def test_mass_that_rounding_hides_gives_no_evidence():
+@pytest.mark.parametrize("seed", range(4))
+def test_mass_that_rounding_hides_gives_no_evidence(seed):
     with pm.Model(), pytest.raises(pmc.NotConjugateError, match="rounding"):
         shape = pm.LogNormal("shape", 0, 14)
         pm.Poisson("y", pm.Gamma("rate", shape, shape / 5, shape=6), observed=[5, 4, 6, 5, 7, 3])
-        pmc.log_evidence(random_seed=1)
+        pmc.log_evidence(random_seed=seed)
