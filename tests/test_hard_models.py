@@ -39,6 +39,8 @@ SHORT_RUN += [120210, 130594]
 SHORT_RUN += [200018, 400019]
 # Modes far out in a prior: one with a much smaller noise, and one that lies 150 scales from its effect's centre.
 SHORT_RUN += [210559, 410044]
+# An effect's second mode, far beyond the neck of its funnel.
+SHORT_RUN += [230978]
 
 
 @pytest.mark.parametrize("seed", range(len(KINDS)), ids=kind_of)
@@ -70,6 +72,13 @@ def test_a_region_that_is_never_visited_fails():
 def test_hard_models_agree_with_quadrature(seed):
     verdict = judge(seed)
     assert not verdict.faults, str(verdict)
+
+
+def test_a_scale_above_many_effects_with_two_modes_keeps_its_upper_tail():
+    scores = [check.z for seed in (240194, 241058) for check in judge(seed).checks if "above" in check.region.label]
+    assert len(scores) == 4
+    # Three standard errors of the mean, if each model's two checks were one.
+    assert abs(np.mean(scores)) < 3 / np.sqrt(2)
 
 
 @pytest.mark.parametrize("seed", [2, 54])

@@ -16,6 +16,7 @@ from pymc_conjugate.mcmc.mixture import Product
 from pymc_conjugate.mcmc.modes import Mode, heaviest
 from pymc_conjugate.mcmc.profiles import SLIGHT_MASS, Box, Profiles, on_axes, scan_axes
 from pymc_conjugate.mcmc.proposal import MOST_FITTED, Proposal, fit_proposal
+from pymc_conjugate.mcmc.search import MOST_MODES
 from pymc_conjugate.numerics import LOG_2PI
 
 TABLE_ANCHORS = 12
@@ -96,7 +97,11 @@ class Auditor:
                 return min(tried, key=_cost)
             # A rough axis is too dear to scan again. Its lesser peaks gain where the other coordinates fit worse.
             rough = {axis: line.tempered(_FLATTER) for axis, line in rough.items()}
-            proposal = self.fitted(self._mended(proposal, holes, rough, rng), rng)
+            mended = self._mended(proposal, holes, rough, rng)
+            # Such a hole is one of too many combinations of modes to patch, and a later audit would pass by chance.
+            if len(proposal.modes) > MOST_MODES and len(mended.others) > len(proposal.others):
+                return replace(proposal, shortfall=np.inf)
+            proposal = self.fitted(mended, rng)
 
     def _mended(
         self, proposal: Proposal, holes: Holes, rough: Mapping[int, Profiles], rng: np.random.Generator
@@ -137,7 +142,9 @@ class Auditor:
         typical = proposal.starts(rng, min(_TYPICAL_ANCHORS, (count + 1) // 2))
         tails = proposal.tail_points(TAIL)
         if not 1 < size <= FEW_AXES or count < len(typical) + len(tails) * (1 + len(PUSHES)):
-            tails = rng.permutation(tails)[: min(count - len(typical), _TAIL_ANCHORS)]
+            # A parameter that stands alone may govern many others, which an element of a long vector seldom does.
+            alike = np.bincount(self.box.groups)[self.box.groups].repeat(2)
+            tails = tails[np.lexsort([rng.random(len(tails)), alike])[: min(count - len(typical), _TAIL_ANCHORS)]]
             return np.concatenate([typical, tails]), len(typical), len(tails)
         outward = np.eye(size).repeat(2, axis=0) * (tails - tails[np.arange(len(tails)) ^ 1])
         pushed = [tails + push * outward for push in PUSHES]
