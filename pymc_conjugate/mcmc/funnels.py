@@ -14,12 +14,12 @@ from pymc_conjugate.numerics import LOG_2PI
 
 # How far a scale is moved, on the log scale.
 _STEPS = np.outer([-1, 1], [2.0, 4.0, 6.0, 8.5, 11.0, 14.0]).ravel()
-# The spread of effects goes as these powers of a standard deviation, a variance and a precision.
-_POWERS = (1.0, 0.5, -0.5)
+# The spread of effects goes as these powers of a standard deviation, a variance, a precision and a rate.
+_POWERS = (1.0, 0.5, -0.5, -1.0)
 # The log of how far a neck narrows, the share of the mass that is the end of a scale, and the points tried there.
 _NECK, _END, _END_POINTS = 2.0, 0.05, 9
-# How many times as many points give the medians.
-_FOR_MEDIANS = 20
+# How many times as many points show where the effects are heading, and the log of their widest range of spreads.
+_FITTED, _DEEPEST = 20, 12.0
 _FEWEST_EFFECTS = 3
 # The most scales that are moved, and the budget that each coordinate of each needs.
 _MOST_SCALES, _LEAST_BUDGET = 4, 50
@@ -66,21 +66,32 @@ def mouth_points(auditor: Auditor, mode: Mode, rng: np.random.Generator) -> list
         return [witness for scale in scales for witness in _given_scale(auditor, mode, scale, rng)]
 
 
+def _limits(end: np.ndarray, scale: int, effects: np.ndarray, power: float) -> np.ndarray:
+    """Where each point's effects would be with no spread, by weighted regression on it and the other coordinates."""
+    spread = np.exp(np.clip(power * (end[:, [scale]] - end[-1, scale]), -_DEEPEST, 0))
+    others = np.delete(end, [scale, *effects], axis=1)
+    design = np.column_stack([np.ones(len(end)), others - others.mean(axis=0)])
+    slopes = np.linalg.lstsq(np.hstack([design, spread]) / spread, end[:, effects] / spread)[0]
+    return design @ slopes[:-1]
+
+
 def has_neck(auditor: Auditor, proposal: Proposal, rng: np.random.Generator) -> bool:
     """Whether the end of a scale keeps real mass as it goes much further and some effects shrink with it.
 
-    They shrink to their mean, to the prior's centre, or each to its median at that end. No mixture covers such a neck.
-    The move is one of Liu and Sabatti's (2000) group moves.
+    They shrink to their mean, to the prior's centre, or to where they are heading. No mixture covers such a neck. The
+    move is one of Liu and Sabatti's (2000) group moves.
     """
     for scale, effects, power in product(*_scales_and_effects(auditor.box), _POWERS):
-        points = proposal.starts(rng, round(_END_POINTS * _FOR_MEDIANS / _END))
-        end = points[np.argsort(power * points[:, scale])[: _END_POINTS * _FOR_MEDIANS]]
-        moved, own = np.array([end[::_FOR_MEDIANS]] * 4), end[::_FOR_MEDIANS, effects]
-        fixed = auditor.box.centre[effects], np.median(end[:, effects], axis=0)
-        centres = np.array(np.broadcast_arrays(own.mean(axis=1, keepdims=True), *fixed))
+        points = proposal.starts(rng, round(_END_POINTS * _FITTED / _END))
+        end = points[np.argsort(power * points[:, scale])[: _END_POINTS * _FITTED]]
+        moved, own = np.array([end[::_FITTED]] * 4), end[::_FITTED, effects]
+        limits = _limits(end, scale, effects, power)[::_FITTED]
+        centres = np.array(np.broadcast_arrays(own.mean(axis=1, keepdims=True), auditor.box.centre[effects], limits))
         moved[1:, :, scale] -= _NECK / power
         moved[1:, :, effects] = centres + np.exp(-_NECK) * (own - centres)
-        found, shrunk = heights(auditor.log_density, moved), len(effects) - np.array([1, 0, 0])
+        found = auditor.log_density(moved.reshape(-1, moved.shape[-1])).reshape(moved.shape[:-1])
+        # Where rounding spoils the density, the neck may go on.
+        found, shrunk = np.where(np.isnan(found), np.inf, found), len(effects) - np.array([1, 0, 0])
         if np.any(np.median(found[1:] - found[0], axis=1) - shrunk * _NECK > np.log(SLIGHT_MASS / (2 * _END))):
             return True
     return False

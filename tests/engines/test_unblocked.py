@@ -148,6 +148,14 @@ def test_a_funnel_about_a_known_centre_has_no_evidence(seed):
         pmc.log_evidence(model, random_seed=seed)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_funnel_of_skewed_effects_under_a_rate_has_no_evidence(seed):
+    with pm.Model(), pytest.raises(pmc.NotConjugateError, match="a part that the proposal lacks"):
+        x = pm.Gumbel("x", np.array([1.0, -0.7, 0.4]), 1 / pm.LogNormal("rate", 1, 3))
+        pm.Normal("y", 3 * pt.tanh(x / 3), observed=[1.4, -0.3, 1.9])
+        pmc.log_evidence(random_seed=seed)
+
+
 def test_the_search_stops_at_its_allowance_unless_forced(monkeypatch):
     monkeypatch.setattr(unblocked, "_FEWEST_POINTS", 0)
     monkeypatch.setattr(unblocked, "_SEARCH_SHARE", 1e-3)
