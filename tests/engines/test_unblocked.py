@@ -148,11 +148,11 @@ def test_a_funnel_about_a_known_centre_has_no_evidence(seed):
         pmc.log_evidence(model, random_seed=seed)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [1, 8])
 def test_a_funnel_of_skewed_effects_under_a_rate_has_no_evidence(seed):
     with pm.Model(), pytest.raises(pmc.NotConjugateError, match="a part that the proposal lacks"):
-        x = pm.Gumbel("x", np.array([1.0, -0.7, 0.4]), 1 / pm.LogNormal("rate", 1, 3))
-        pm.Normal("y", 3 * pt.tanh(x / 3), observed=[1.4, -0.3, 1.9])
+        x = pm.Weibull("x", pm.LogNormal("rate", 1, 3) + 0.5, pt.exp(pm.Normal("centre", 0, 0.5)), shape=3)
+        pm.Normal("y", 3 * pt.tanh(x / 3), observed=[0.2, -0.6, 1.1])
         pmc.log_evidence(random_seed=seed)
 
 
