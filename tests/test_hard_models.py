@@ -41,6 +41,8 @@ SHORT_RUN += [200018, 400019]
 SHORT_RUN += [210559, 410044]
 # An effect's second mode, far beyond the neck of its funnel.
 SHORT_RUN += [230978]
+# The mode at which many scales leave their prior's peak together, as the noise shrinks.
+SHORT_RUN += [270123]
 
 
 @pytest.mark.parametrize("seed", range(len(KINDS)), ids=kind_of)

@@ -165,7 +165,7 @@ class Target:
     def search(self, rng: np.random.Generator, known: Sequence[Mode] = ()) -> Search:
         """The modes that hold any mass, found blindly or from those that are known."""
         box, depth = self.box, SEARCH_DEPTH + _TYING_LOSS * np.sum(self.tied - 1)
-        search = partial(find_modes, must_finish=self.must_finish, groups=self.groups)
+        search = partial(find_modes, must_finish=self.must_finish, groups=self.groups, tied=self.tied)
         for _ in range(4):
             try:
                 found = search(self.log_density, box, self.budget, rng, known, depth)

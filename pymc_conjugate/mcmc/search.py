@@ -35,6 +35,7 @@ _MOST_SCATTERS, _MOST_SCANNED = 3, 60
 _MOST_SWAPPED, _FEWEST_KNOTS = 20, 24
 # How far a log scale is moved, and in standard deviations how far a peak must then move to be climbed from.
 _SCALE_STEP, _MOVED = 3.0, 3.0
+_TIED_LINES = 24
 # A start costs the square of its coordinates, so there are fewer where they would have more than this in all.
 _FEWEST_STARTS, _STARTED_NUMBERS = 12, 80
 # In log density below a mode.
@@ -147,8 +148,11 @@ def _on_axis(log_density: LogDensity, point: np.ndarray, axis: int, knots: np.nd
 class _Searcher:
     """The state of one search. A scatter or a scan takes about `budget` points, within limits."""
 
-    def __init__(self, log_density: LogDensity, box: Box, budget: float, depth: float, known: Sequence[Mode]) -> None:
+    def __init__(
+        self, log_density: LogDensity, box: Box, budget: float, depth: float, known: Sequence[Mode], tied: np.ndarray
+    ) -> None:
         self._log_density, self._box, self._budget, self._depth = log_density, box, budget, depth
+        self._is_tied = tied > 1
         self._axes, self._count = np.arange(len(box.centre)), int(np.clip(budget, 100, 2000))
         self._starts = max(min(self._count // 40, 3 * self._count // (len(self._axes) * (len(self._axes) + 3) // 2)), 4)
         self.modes, self.rough = list(known), dict[int, Profiles]()
@@ -196,10 +200,15 @@ class _Searcher:
             self._climb(*map(np.concatenate, zip(*found, strict=True)))
 
     def shift_scales(self, rng: np.random.Generator) -> None:
-        """Climb from the open axes' peaks once a scale has moved, as a smaller noise lets data overrule a prior."""
-        best, is_open = self.modes[0], self._box.is_open
-        lines = list(product(np.flatnonzero(~is_open), (-_SCALE_STEP, _SCALE_STEP), np.flatnonzero(is_open)))
-        if not 0 < len(lines) <= self._count / (2 * _FEWEST_KNOTS):
+        """Climb from other axes' peaks once a scale has moved, as a smaller noise lets data overrule a prior.
+
+        Those are the open axes, and any that moves many numbers, whose priors together outweigh much data.
+        """
+        best, is_open, is_tied = self.modes[0], self._box.is_open, self._is_tied
+        moves = product(np.flatnonzero(~is_open), (-_SCALE_STEP, _SCALE_STEP), np.flatnonzero(is_open | is_tied))
+        lines = [(scale, step, axis) for scale, step, axis in moves if scale != axis]
+        # Whatever follows a search in tied coordinates scans every one of their numbers.
+        if not 0 < len(lines) <= max(self._count / (2 * _FEWEST_KNOTS), _TIED_LINES * is_tied.any()):
             return
         scales, steps, axes = map(np.array, zip(*lines, strict=True))
         anchors = best.point + steps[:, None] * (self._axes == scales[:, None])
@@ -248,13 +257,15 @@ def find_modes(
     *,
     must_finish: bool = True,
     groups: Groups = (),
+    tied: np.ndarray | int = 1,
 ) -> Search:
     """Climb from scattered points unless some modes are known, then follow the axes through each new mode.
 
     While that finds several modes, it starts again from new points. There are none if the density is nowhere finite.
     Then each of the `groups` is searched alone. Without `must_finish`, any high mode will do, and none of that is done.
+    `tied` says how many numbers each coordinate moves together.
     """
-    search, before = _Searcher(log_density, box, budget, depth, known), 1
+    search, before = _Searcher(log_density, box, budget, depth, known, np.asarray(tied)), 1
     with np.errstate(all="ignore"):
         for _ in range(1 if known else _MOST_SCATTERS):
             if not known:
