@@ -208,7 +208,7 @@ class _Searcher:
         moves = product(np.flatnonzero(~is_open), (-_SCALE_STEP, _SCALE_STEP), np.flatnonzero(is_open | is_tied))
         lines = [(scale, step, axis) for scale, step, axis in moves if scale != axis]
         # Whatever follows a search in tied coordinates scans every one of their numbers.
-        if not 0 < len(lines) <= max(self._count / (2 * _FEWEST_KNOTS), _TIED_LINES * is_tied.any()):
+        if not 0 < len(lines) <= max(self._count / (2 * _FEWEST_KNOTS), _TIED_LINES * bool(is_tied.any())):
             return
         scales, steps, axes = map(np.array, zip(*lines, strict=True))
         anchors = best.point + steps[:, None] * (self._axes == scales[:, None])
