@@ -14,6 +14,8 @@ _RUNAWAY = 1e5
 # The shares of a step that a line search tries, and the predictors that it may start from.
 _SHARES = 0.35 ** np.arange(1, 9)
 _STARTS, _JITTER = (1.0, 0.5, -1.0), 0.3
+# Goldstein's test: a step that gains this share of what its slope promises is too short, and multiples are tried.
+_STRAIGHT, _MULTIPLES = 0.9, 2.0 ** np.arange(7)
 
 
 class Newton:
@@ -88,13 +90,18 @@ class Newton:
             raise NotConjugateError(f"no values of {listed([*block.names])} were found at which the density is finite")
         return starts[:, [heights.argmax()]]
 
-    def _searched(self, state: State, start: np.ndarray, goal: np.ndarray) -> tuple[np.ndarray, float]:
-        """The end of a backtracking line search on the exact density, and what it gains."""
+    def _searched(self, state: State, start: np.ndarray, goal: np.ndarray, promise: float) -> tuple[np.ndarray, float]:
+        """The end of a line search on the exact density, and what it gains."""
         block = self._block
         here, there = block.log_density(state, np.hstack([start, goal]), self.spreads)
         if here == -np.inf and self.spreads[0] is not NO_SPREAD:
             self.spreads = [NO_SPREAD] * len(self.spreads)
-            return self._searched(state, start, goal)
+            return self._searched(state, start, goal, promise)
+        if there - here > _STRAIGHT * promise:
+            trials = start + (goal - start) * _MULTIPLES
+            heights = block.log_density(state, trials, self.spreads)
+            top = int(np.cumprod(np.diff(heights) > 0).sum())
+            return trials[:, [top]], heights[top] - here
         if there > here:
             return goal, there - here
         trials = start + (goal - start) * _SHARES
@@ -127,7 +134,7 @@ class Newton:
                 if is_done and all(rows.takes_newton_steps for rows in present):
                     return True
                 if block.has_formulas:
-                    reached, rise = self._searched(state, reached, mean)
+                    reached, rise = self._searched(state, reached, mean, max(gain, len(self._white)))
                     # At kinks the expansions go on promising what the density does not give.
                     is_done |= step > 1 and rise < tolerance / 10
                     # Products of many effects have their mode far from their mass, so the search never goes there.

@@ -165,6 +165,19 @@ def test_draws_and_evidence_match_quadrature(name, monkeypatch):
     assert abs(found.value - wanted.log_evidence) < 4 * found.error + 1e-3
 
 
+def test_newtons_method_comes_back_from_far_along_a_straight_slope(monkeypatch):
+    monkeypatch.setattr(choice, "FEW_UNKNOWNS", 0)
+    model = build(lambda: pm.Logistic("y", pm.Normal("mu", 0, 1e6, shape=2)[GROUP % 2], 1, observed=REAL))
+    block = Planner(model).route("laplace").block
+    fit = Newton(block, np.random.default_rng(0))
+    fit({})
+    start = block.condition({}).element_means()
+    start[:-1] += 300_000
+    assert fit.run({}, start)
+    wanted = [stats.logistic.fit(rows, fscale=1)[0] for rows in REAL.reshape(-1, 2).T]
+    assert block.split(block.condition({}).element_means())["mu"][0] == pytest.approx(wanted, abs=0.1)
+
+
 @pytest.mark.parametrize("batch", [2, 16])
 @pytest.mark.parametrize("slopes", [False, True], ids=["cutpoints", "two predictors"])
 def test_gradient_is_that_of_the_remainder(slopes, batch):
