@@ -18,22 +18,45 @@ _ADVICE = "See https://arxiv.org/abs/1903.08008 for details."
 
 def ess_and_rhat(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Effective sample size and split R-hat of each column of (chain, draw, column), both on ranks."""
+    ranks = _ranks(_halves(draws))
+    return _ess(ranks), _rhat(ranks)
+
+
+def _halves(draws: np.ndarray) -> np.ndarray:
+    """From (chain, draw, column) to (column, half of a chain, draw)."""
     half = draws.shape[1] // 2
-    halves = np.concatenate([draws[:, :half], draws[:, -half:]])
-    columns = np.ascontiguousarray(halves.reshape(-1, draws.shape[2]).T)
-    ordered = np.sort(columns, axis=1)
-    ranks = np.array([np.searchsorted(*pair) for pair in zip(ordered, columns, strict=True)], dtype=float)
-    ranks = ranks.reshape(len(columns), -1, half)
-    means = ranks.mean(axis=2, keepdims=True)
-    spectrum = np.fft.rfft(ranks - means, 2 * half)
-    covariances = np.fft.irfft(spectrum.real**2 + spectrum.imag**2)[..., :half].mean(axis=1) / half
-    within, pooled = covariances[:, 0] * half / (half - 1), covariances[:, 0] + means[..., 0].var(axis=1, ddof=1)
-    with np.errstate(all="ignore"):
-        correlations = 1 - (within[:, None] - covariances) / pooled[:, None]
-        # Geyer's (1992) initial monotone sequence.
-        pairs = np.minimum.accumulate(correlations[:, : half // 2 * 2].reshape(len(columns), -1, 2).sum(axis=2), axis=1)
-        times = np.maximum(2 * np.maximum(pairs, 0).sum(axis=1) - 1, 1 / np.log10(columns.shape[1]))
-        return columns.shape[1] / times, np.sqrt(pooled / within)
+    return np.ascontiguousarray(np.moveaxis(np.concatenate([draws[:, :half], draws[:, -half:]]), 2, 0))
+
+
+def _ranks(halves: np.ndarray) -> np.ndarray:
+    """How many draws of its column lie below each."""
+    columns, ranks = halves.reshape(len(halves), -1), np.empty(halves.shape)
+    for column, order, own in zip(columns, columns.argsort(axis=1), ranks.reshape(columns.shape), strict=True):
+        own[order] = np.searchsorted(ordered := column[order], ordered)
+    return ranks
+
+
+def _variances(halves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """That within the chains, and the pooled one."""
+    length, spread = halves.shape[2], halves.var(axis=2).mean(axis=1)
+    return spread * length / (length - 1), spread + halves.mean(axis=2).var(axis=1, ddof=1)
+
+
+@np.errstate(all="ignore")
+def _rhat(halves: np.ndarray) -> np.ndarray:
+    within, pooled = _variances(halves)
+    return np.sqrt(pooled / within)
+
+
+@np.errstate(all="ignore")
+def _ess(halves: np.ndarray) -> np.ndarray:
+    (within, pooled), length, size = _variances(halves), halves.shape[2], halves[0].size
+    spectrum = np.fft.rfft(halves - halves.mean(axis=2, keepdims=True), 2 * length)
+    covariances = np.fft.irfft(np.vecdot(spectrum.mT, spectrum.mT).real)[:, :length] / size
+    correlations = 1 - (within[:, None] - covariances) / pooled[:, None]
+    # Geyer's (1992) initial monotone sequence.
+    pairs = np.minimum.accumulate(correlations[:, : length // 2 * 2].reshape(len(halves), -1, 2).sum(axis=2), axis=1)
+    return size / np.maximum(2 * np.maximum(pairs, 0).sum(axis=1) - 1, 1 / np.log10(size))
 
 
 def _slowness(draws: np.ndarray) -> np.ndarray:
@@ -81,15 +104,12 @@ def convergence_warnings(state: Mapping[str, np.ndarray], chains: int) -> list[s
             return ["The number of samples is too small to check convergence reliably."]
         # A name with a slash is none of the model's.
         if draws.size and "/" not in name:
-            draws = _slowest(draws).astype(float)
-            low, median, high = np.quantile(draws, [_TAILS[0], 0.5, _TAILS[1]], axis=(0, 1))
-            ess, rhat = ess_and_rhat(
-                np.concatenate([draws, np.abs(draws - median), draws <= low, draws <= high], axis=2)
-            )
-            ess, rhat = ess.reshape(4, -1)[[0, 2, 3]], rhat.reshape(4, -1)[:2]
-            if np.any(rhat > 1.01):
+            halves = _halves(_slowest(draws).astype(float))
+            low, median, high = np.quantile(halves, [_TAILS[0], 0.5, _TAILS[1]], axis=(1, 2), keepdims=True)
+            ranks = _ranks(halves)
+            if any(np.any(_rhat(x) > 1.01) for x in (ranks, _ranks(np.abs(halves - median)))):
                 disagreeing.append(name)
-            if np.any(ess < 100 * chains):
+            if any(np.any(_ess(x) < 100 * chains) for x in (ranks, halves <= low, halves <= high)):
                 sparse.append(name)
     found = []
     if disagreeing:
