@@ -21,7 +21,9 @@ CHUNK_ELEMENTS = 1 << 18
 BATCH_ELEMENTS = 1 << 22
 
 _SMALL = 2048
+_TINY_ARRAY = 200
 _lgamma = np.frompyfunc(math.lgamma, 1, 1)
+_STIRLING = (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
 
 
 def floats(x: ArrayLike) -> np.ndarray:
@@ -34,9 +36,17 @@ def gammaln(x: ArrayLike) -> np.ndarray:
     if isinstance(x, np.ndarray) and x.dtype.kind == "i" and x.size > _SMALL and 0 <= x.min() <= x.max() < _SMALL:
         return np.append(np.inf, gammaln(np.arange(1.0, x.max() + 1))).take(x)
     x = floats(x)
-    if 0 < x.size <= _SMALL and x.min() > 0 and x.max() < 1e300:
-        return np.asarray(_lgamma(x), dtype=float)
+    if 0 < x.size <= _SMALL and x.min() > 0 and x.max() < 1e30:
+        return np.asarray(_lgamma(x), dtype=float) if x.size <= _TINY_ARRAY else _stirling(x)
     return scipy.special.gammaln(x)
+
+
+def _stirling(x: np.ndarray) -> np.ndarray:
+    """Stirling's series for log-gamma at `x + 8`, where it has double precision, less the logs of the eight factors."""
+    shifted, ends = x + 8, x * (x + 7)
+    factors = ends * (ends + 6) * (ends + 10) * (ends + 12)
+    series = np.polyval(_STIRLING, 1 / np.square(shifted)) / shifted
+    return (x + 7.5) * np.log(shifted) - shifted + math.log(2 * math.pi) / 2 + series - np.log(factors)
 
 
 def softplus(x: ArrayLike) -> np.ndarray:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from pymc_conjugate.numerics import eigh, sigmoid, softplus
+from pymc_conjugate.numerics import eigh, gammaln, sigmoid, softplus
 
 EXTREMES = np.array([-np.inf, -800, -40, -1e-9, 0, 3, 39.9, 40.1, 800, np.inf, np.nan])
 
@@ -14,6 +14,13 @@ def test_softplus_and_sigmoid_are_scipys(x):
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(softplus(x), special.softplus(x), rtol=1e-14)
         np.testing.assert_allclose(sigmoid(x), special.expit(x), rtol=1e-14)
+
+
+@pytest.mark.parametrize("size", [6, 1000, 5000])
+@pytest.mark.parametrize(("low", "high"), [(1e-300, 1e29), (0.01, 30), (1, 1e300)])
+def test_gammaln_is_scipys(low, high, size):
+    x = np.geomspace(low, high, size).reshape(2, -1)
+    np.testing.assert_allclose(gammaln(x), special.gammaln(x), rtol=1e-14, atol=2e-14)
 
 
 @pytest.mark.parametrize("order", [1, 2, 3])
