@@ -57,8 +57,10 @@ clean:  ## Remove the environments, the figures and the site
 .venv/pyvenv.cfg: | .tools/bin/uv
 	@$(NEW_ENV) --python ">=3.12,<3.15" $(@D)
 
+# An editable install leaves the package's own source uncompiled, which costs more than many models take to sample.
 .venv/.runtime: pyproject.toml .venv/pyvenv.cfg | .tools/bin/uv
 	$(INSTALL) --python .venv --editable .
+	$(BIN)/python -m compileall -q pymc_conjugate
 	@touch $@
 
 .venv/.dev: .venv/.runtime | .tools/bin/uv
