@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import sys
+import threading
 
 import arviz as az
 import numpy as np
@@ -275,3 +276,23 @@ def test_a_model_in_place_of_the_draws_is_named():
         pm.Normal("x")
     with pytest.raises(TypeError, match="Pass the model as model="):
         pmc.sample(model)
+
+
+@pytest.mark.parametrize("is_users", [False, True], ids=["known ops", "the user's code"])
+def test_large_deterministics_take_threads_unless_they_run_python(is_users):
+    grid, threads = np.linspace(0, 1, 20_000), set()
+
+    @pytensor.wrap_py(itypes=[pt.dscalar], otypes=[pt.dscalar])
+    def same(x):
+        threads.add(threading.current_thread())
+        return x
+
+    with pm.Model():
+        rate = pm.Beta("rate", 2, 2)
+        pm.Deterministic("curve", pt.exp(grid * (same(rate) if is_users else rate)))
+        pm.Bernoulli("won", rate, observed=WON)
+        posterior = pmc.sample(500, cores=2, **QUIET).posterior
+    np.testing.assert_allclose(
+        posterior["curve"][..., ::999], np.exp(posterior["rate"].values[..., None] * grid[::999])
+    )
+    assert threads == ({threading.current_thread()} if is_users else set())

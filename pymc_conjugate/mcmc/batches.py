@@ -74,9 +74,12 @@ def in_batches(
     or more.
     """
     found: State = {}
-    with closing(_finished(compute, size, work, rng, cores, progress, least)) as batches:
-        for result, part in batches:
-            _store(found, size, part, result)
+
+    def fill(part: slice, rng: np.random.Generator) -> None:
+        _store(found, size, part, compute(part, rng))
+
+    with closing(_finished(fill, size, work, rng, cores, progress, least)) as batches:
+        list(batches)
     return found
 
 
@@ -97,12 +100,13 @@ def along_chains(
     chains, size, done = shape[0], shape[0] * shape[1], 0
     rows = np.arange(size).reshape(shape).T.ravel()
     found: State = {}
+
+    def fill(part: slice, rng: np.random.Generator) -> None:
+        _store(found, size, rows[part], compute(rows[part], rng))
+
     try:
-        with closing(
-            _finished(lambda part, rng: compute(rows[part], rng), size, work, rng, cores, progress, least)
-        ) as batches:
-            for result, part in batches:
-                _store(found, size, rows[part], result)
+        with closing(_finished(fill, size, work, rng, cores, progress, least)) as batches:
+            for part in batches:
                 done = part.stop // chains
     except KeyboardInterrupt:
         if not done:
@@ -121,25 +125,26 @@ def first_steps(arrays: State, chains: int, steps: int) -> State:
 def _store(found: State, size: int, rows: slice | np.ndarray, result: State) -> None:
     for name, values in result.items():
         if name not in found:
-            found[name] = np.empty((size, *values.shape[1:]), values.dtype)
+            # Another thread may have made the array meanwhile.
+            found.setdefault(name, np.empty((size, *values.shape[1:]), values.dtype))
         found[name][rows] = values
 
 
 def _finished(
-    compute: Callable[[slice, np.random.Generator], State],
+    fill: Callable[[slice, np.random.Generator], None],
     size: int,
     work: int,
     rng: np.random.Generator | None,
     cores: int,
     progress: str | None,
     least: int,
-) -> Generator[tuple[State, slice], None, None]:
-    """Each batch's result and slice, in order."""
+) -> Generator[slice, None, None]:
+    """Each batch's slice once it is filled, in order."""
     work = max(work, 1)
     # Compiled factorisations serve four values at once, so a dear batch of five would cost as much as one of eight.
     few = next((count for count in (8, 4) if count * work <= 16 * _BATCH_WORK), 16 * _BATCH_WORK / work)
     parts = list(slices(size, max(_BATCH_WORK / work, few, least)))
     generators = rng.spawn(len(parts)) if rng is not None else [None] * len(parts)
     with threaded_map(cores if len(parts) > 1 and size * work > _THREADED_WORK else 1) as run:
-        results = with_progress(run(compute, parts, generators), len(parts), progress or "", show=bool(progress))
-        yield from zip(results, parts, strict=True)
+        results = with_progress(run(fill, parts, generators), len(parts), progress or "", show=bool(progress))
+        yield from (part for _, part in zip(results, parts, strict=True))

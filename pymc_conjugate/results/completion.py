@@ -68,5 +68,6 @@ def run_route(
         labels=Labels(graph, idata_kwargs.get("coords"), idata_kwargs.get("dims")),
         transformed=idata_kwargs.get("include_transformed", False),
         warmup=warmup,
+        cores=options.cores,
     )
     return tree, result

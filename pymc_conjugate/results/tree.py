@@ -16,7 +16,8 @@ from pymc_conjugate.graph import ops
 from pymc_conjugate.graph.evaluate.program import Function, Program
 from pymc_conjugate.graph.model import ModelGraph
 from pymc_conjugate.graph.rewrites.processes import reading_products
-from pymc_conjugate.numerics import BATCH_ELEMENTS, State, select, slices
+from pymc_conjugate.mcmc.batches import in_batches
+from pymc_conjugate.numerics import State, select
 from pymc_conjugate.results.labels import Labels, name_list
 
 
@@ -36,24 +37,24 @@ def stored_variables(graph: ModelGraph, var_names: Iterable[str] | None) -> dict
     return {name: var for name, var in found.items() if name in names}
 
 
-def evaluate(graph: ModelGraph, outputs: Mapping[str, Variable], state: State, size: int) -> State:
+def evaluate(graph: ModelGraph, outputs: Mapping[str, Variable], state: State, size: int, cores: int = 1) -> State:
     """Expressions at each draw."""
-    expressions, found = graph.expressions, {}
+    expressions = graph.expressions
     try:
         program = Program(expressions, reading_products(graph, list(outputs.values()), state))
-        step = BATCH_ELEMENTS / max(program.work(state), 1)
-        for part in slices(size, step):
-            for name, values in zip(outputs, program(select(state, part)), strict=True):
-                if name not in found:
-                    found[name] = np.empty((size, *values.shape[1:]), values.dtype)
-                found[name][part] = values
+
+        def compute(part: slice, _: object) -> State:
+            return dict(zip(outputs, program(select(state, part)), strict=True))
+
+        # An Op's own Python code gains nothing from threads, and may not be safe in them.
+        cores = 1 if cores == 1 or program.python_work(state) else cores
+        return in_batches(compute, size, program.work(state), cores=cores)
     except NotConjugateError:
         # A shape or a scan's length that depends on the draw: each is computed alone.
         state = {name: values for name, values in state.items() if name in graph.latents}
         function = Function(expressions, [graph.latents[name].var for name in state], list(outputs.values()))
         rows = [function(*(values[i, ...] for values in state.values())) for i in range(size)]
-        found = dict(zip(outputs, map(np.stack, zip(*rows, strict=True)), strict=True))
-    return found
+        return dict(zip(outputs, map(np.stack, zip(*rows, strict=True)), strict=True))
 
 
 def _attrs(*, sampled: bool) -> dict[str, Any]:
@@ -97,6 +98,7 @@ def build_tree(
     labels: Labels | None = None,
     transformed: bool = False,
     warmup: int = 0,
+    cores: int = 1,
 ) -> xr.DataTree:
     """The tree for draws of the latents, given as (chain, draw, ...), with Deterministics and the data.
 
@@ -112,7 +114,7 @@ def build_tree(
         if (transform := graph.model.rvs_to_transforms.get(rv)) is not None:
             variables[graph.model.rvs_to_values[rv].name] = transform.forward(rv, *rv.owner.inputs)
     if derived := {name: var for name, var in variables.items() if name not in state}:
-        state |= evaluate(graph, derived, state, chains * length)
+        state |= evaluate(graph, derived, state, chains * length, cores)
     posterior = {
         name: state[name].reshape(chains, length, *state[name].shape[1:]).astype(var.dtype, copy=False)
         for name, var in variables.items()
